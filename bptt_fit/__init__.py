@@ -1,0 +1,1 @@
+"""Find a simulation's parameters by backpropagating through it."""

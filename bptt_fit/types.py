@@ -1,0 +1,62 @@
+"""The values that pass between a system, an estimator and the step."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import jax
+
+PyTree: TypeAlias = Any
+Params: TypeAlias = PyTree
+State: TypeAlias = PyTree
+
+Flags: TypeAlias = Mapping[str, jax.Array]
+"""Booleans keyed by a sentence that gives a problem's cause and its cure."""
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    """One replica of a differentiable system.
+
+    Attributes:
+        init: `(key, params) -> state`. The state carries its own noise key.
+        step: `(params, state) -> state`.
+        advance: `(params, state, steps) -> state`, a faster equal of `steps` calls of `step`.
+            `steps` is a Python integer.
+        refresh: `(params, state) -> state`, which recomputes what the state caches, such as
+            forces. Estimators call it at a window's start, inside the derivative.
+        faults: `(params, state) -> flags`. A raised flag spoils the replica: its samples are
+            dropped and counted. Estimators look for NaN and infinity themselves.
+        cautions: `(params) -> flags`. A raised flag says that the parameters lie outside what the
+            model represents well. `train` warns of one that is raised from the start, and stops
+            if the fit raises one.
+    """
+
+    init: Callable[[jax.Array, Params], State]
+    step: Callable[[Params, State], State]
+    advance: Callable[[Params, State, int], State] | None = field(default=None, kw_only=True)
+    refresh: Callable[[Params, State], State] | None = field(default=None, kw_only=True)
+    faults: Callable[[Params, State], Flags] | None = field(default=None, kw_only=True)
+    cautions: Callable[[Params], Flags] | None = field(default=None, kw_only=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Results:
+    """What an estimator returns.
+
+    Attributes:
+        grad: the parameters' tree, with leaves `[replica, window, *shape]`.
+        loss: `[replica, window]`.
+        state: the final replicas.
+        faults: flags `[replica, window]`; the step drops a sample that has one raised.
+        cautions: scalar flags, from `Dynamics.cautions`.
+        metrics: further named arrays to record.
+    """
+
+    grad: Params
+    loss: jax.Array
+    state: State
+    faults: Flags = field(default_factory=dict)
+    cautions: Flags = field(default_factory=dict)
+    metrics: Mapping[str, jax.Array] = field(default_factory=dict)
