@@ -1,1 +1,73 @@
-"""Find a simulation's parameters by backpropagating through it."""
+"""Fit a simulation's parameters by backpropagating through it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "TIME_WEIGHT_FN",
+    "Dynamics",
+    "Experiment",
+    "__version__",
+    "adaptive_grad_clip",
+    "bounds_params",
+    "canonicalize_grad_results",
+    "fit_bptt",
+    "get_grad_time_weights",
+    "load",
+    "map_into_bounds",
+    "md",
+    "normalize_param",
+    "optim",
+    "train",
+    "truncated_bptt",
+    "unitwise_clip",
+]
+
+if TYPE_CHECKING:
+    from bptt_fit import md, optim
+    from bptt_fit.estimators import truncated_bptt
+    from bptt_fit.pipeline import (
+        TIME_WEIGHT_FN,
+        adaptive_grad_clip,
+        bounds_params,
+        canonicalize_grad_results,
+        fit_bptt,
+        get_grad_time_weights,
+        map_into_bounds,
+        normalize_param,
+        unitwise_clip,
+    )
+    from bptt_fit.runs import Experiment, train
+    from bptt_fit.store import load
+    from bptt_fit.types import Dynamics
+else:
+    # Names are imported on first use, so that reading a run does not wait for JAX.
+    _SUBPACKAGES = ("md", "optim")
+    _HOMES = {
+        "Dynamics": "types",
+        "Experiment": "runs",
+        "TIME_WEIGHT_FN": "pipeline",
+        "adaptive_grad_clip": "pipeline",
+        "bounds_params": "pipeline",
+        "canonicalize_grad_results": "pipeline",
+        "fit_bptt": "pipeline",
+        "get_grad_time_weights": "pipeline",
+        "load": "store",
+        "map_into_bounds": "pipeline",
+        "normalize_param": "pipeline",
+        "train": "runs",
+        "truncated_bptt": "estimators",
+        "unitwise_clip": "pipeline",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBPACKAGES:
+            return import_module(f"{__name__}.{name}")
+        if name in _HOMES:
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

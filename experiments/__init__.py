@@ -1,0 +1,1 @@
+"""The experiments that `bptt-fit run` knows by name. Each is an ordinary script to copy."""

@@ -1,0 +1,27 @@
+import os
+import tempfile
+
+import jax
+import pytest
+from hypothesis import settings
+
+# No deadline: an example's first call may compile.
+settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """Keep the tests out of the user's cache, from collection on."""
+    if not os.environ.get("BPTT_FIT_CACHE"):
+        folder = tempfile.TemporaryDirectory(prefix="bptt_fit-cache-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["BPTT_FIT_CACHE"] = folder.name
+
+
+@pytest.fixture
+def x64():
+    """Enable float64 for one test."""
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", before)
