@@ -1,0 +1,73 @@
+"""The seam between the step and an update rule."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from bptt_fit.types import Params, PyTree
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """The loss under one step's frozen noise, and what richer update rules need besides.
+
+    The step passes it as optax's `value_fn`. Calling it evaluates `loss`.
+
+    Attributes:
+        loss: `params -> scalar`. In the step, a call runs the simulation again from the same
+            states, and its derivative is the step's own mean gradient at those parameters.
+        samples: the clipped gradients, with extra leading axes; zero where dropped or frozen.
+        weights: each sample's weight, with the shape of the extra axes. They have mean 1, and
+            the gradient is the mean of `weights * samples`.
+        project: `params -> params`: the hooks, then the bounds.
+        exact: whether the gradient is the exact derivative of `loss`, as a line search assumes.
+    """
+
+    loss: Callable[[Params], jax.Array]
+    samples: Params = field(default=None, kw_only=True)
+    weights: jax.Array | None = field(default=None, kw_only=True)
+    project: Callable[[Params], Params] = field(default=lambda params: params, kw_only=True)
+    exact: bool = field(default=False, kw_only=True)
+
+    def __call__(self, params: Params) -> jax.Array:
+        """The loss at `params`."""
+        return self.loss(params)
+
+
+def with_gradient(
+    value_and_grad: Callable[[Params], tuple[jax.Array, Params]],
+) -> Callable[[Params], jax.Array]:
+    """A function whose derivative, in either mode, is the one that `value_and_grad` reports."""
+
+    def value(params: Params) -> jax.Array:
+        return value_and_grad(params)[0]
+
+    def jvp(primals: tuple[Params], tangents: tuple[Params]) -> tuple[jax.Array, jax.Array]:
+        out, grad = value_and_grad(*primals)
+        terms = jax.tree.map(lambda g, t: (g * t).sum().astype(out.dtype), grad, *tangents)
+        return out, sum(jax.tree.leaves(terms))
+
+    function = jax.custom_jvp(value)
+    function.defjvp(jvp)
+    return function
+
+
+def call_update(
+    update: Callable[..., Any], grad: Params, opt_state: PyTree, params: Params, /, **extras: Any
+) -> tuple[Params, PyTree]:
+    """Call an optax update function with as much of `params` and `extras` as it takes."""
+    taken = inspect.signature(update).parameters
+    kinds = [parameter.kind for parameter in taken.values()]
+    if inspect.Parameter.VAR_KEYWORD not in kinds:
+        extras = {name: extra for name, extra in extras.items() if name in taken}
+    positional = [name for name, p in taken.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    if inspect.Parameter.VAR_POSITIONAL in kinds or (
+        positional[2:] and positional[2] not in extras
+    ):
+        return update(grad, opt_state, params, **extras)
+    if "params" in taken:
+        extras["params"] = params
+    return update(grad, opt_state, **extras)
