@@ -1,0 +1,17 @@
+"""Errors whose message is the whole story, so that the command prints no traceback for them."""
+
+
+class Error(Exception):
+    """The base of the errors below."""
+
+
+class InputError(Error, ValueError):
+    """A setting or an argument of a run is wrong, or does not match the stored run."""
+
+
+class StorageError(Error, OSError):
+    """A run's file cannot be read or written."""
+
+
+class FitError(Error, RuntimeError):
+    """A fit cannot usefully go on. Its finished iterations are saved."""
