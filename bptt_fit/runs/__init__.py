@@ -1,0 +1,6 @@
+"""Experiments, and the loop that trains and records them."""
+
+from bptt_fit.runs.experiment import Experiment
+from bptt_fit.runs.training import train
+
+__all__ = ["Experiment", "train"]

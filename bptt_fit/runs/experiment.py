@@ -1,0 +1,87 @@
+"""What a user's `experiment` function returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from bptt_fit.errors import InputError
+from bptt_fit.store import Run
+from bptt_fit.types import Dynamics, Params, PyTree, State
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Keys are derived from 32-bit integers, so larger seeds and iterations would repeat smaller ones.
+MAX_COUNT = 2**32 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    """Everything that `train` needs for one fit.
+
+    Attributes:
+        step: from `fit_bptt`.
+        params: the starting parameters, or `key -> params` for a start that follows the seed.
+        opt_state: the optimizer's starting state, or `params -> state`, such as `optimizer.init`.
+        init: `(key, params) -> state` for one replica, usually `dynamics.init`.
+        replicas: how many are simulated in each iteration.
+        iterations: the default length of a run.
+        aux: a pytree of arrays, passed from each step to the next and saved.
+        persistent: carry the replicas from one iteration to the next, instead of drawing fresh
+            ones. A replica that is flagged, or not finite, is redrawn and counted.
+        warm_up: undifferentiated steps that a persistent replica takes when it is drawn.
+        evaluate: `(params, key) -> dict of arrays`, the final check. Its key is none that the fit
+            used. It is not jitted, so it may hold any Python.
+        summary: `run -> text`, printed at the end.
+        figure: `run -> matplotlib Figure`, saved beside the run as a PNG.
+    """
+
+    step: Callable[..., Any]
+    params: Params | Callable[[jax.Array], Params]
+    opt_state: PyTree | Callable[[Params], PyTree]
+    init: Callable[[jax.Array, Params], State]
+    _: KW_ONLY
+    replicas: int
+    iterations: int = 100
+    aux: PyTree = None
+    persistent: bool = False
+    warm_up: int = 0
+    evaluate: Callable[[Params, jax.Array], Mapping[str, Any]] | None = None
+    summary: Callable[[Run], str] | None = None
+    figure: Callable[[Run], "Figure"] | None = None
+
+    def __post_init__(self) -> None:
+        check_count("replicas", self.replicas, least=1)
+        check_count("iterations", self.iterations)
+        check_count("warm_up", self.warm_up)
+        for name in ("step", "init", "evaluate", "summary", "figure"):
+            value = getattr(self, name)
+            if not callable(value) and (value is not None or name in ("step", "init")):
+                raise TypeError(f"{name} must be a function, not {type(value).__name__}")
+        if self.warm_up and not self.persistent:
+            raise InputError(
+                "warm_up is for persistent replicas: pass persistent=True, or give fresh "
+                "replicas the estimator's burn_in"
+            )
+        if self.warm_up and dynamics_of(self) is None:
+            raise InputError(
+                "warm_up needs a simulation with a `.dynamics`, such as truncated_bptt's: "
+                "warm a hand-written simulation up in `init`"
+            )
+
+
+def dynamics_of(experiment: Experiment) -> Dynamics | None:
+    """The system under the step. A hand-written simulation shows none."""
+    return getattr(getattr(experiment.step, "simulation", None), "dynamics", None)
+
+
+def check_count(name: str, value: Any, least: int = 0) -> int:
+    """`value` as an int, if it is a whole number from `least` to `MAX_COUNT`."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        count = int(value)
+        if least <= count <= MAX_COUNT:
+            return count
+    raise InputError(f"{name} must be a whole number from {least} to {MAX_COUNT}, not {value!r}")

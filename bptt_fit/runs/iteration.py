@@ -1,0 +1,144 @@
+"""One iteration as a pure function: draw the replicas, take the step, and report."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from bptt_fit import trees
+from bptt_fit.errors import InputError
+from bptt_fit.estimators.rollout import advance
+from bptt_fit.runs.experiment import Experiment, dynamics_of
+from bptt_fit.types import Flags, Params, PyTree, State
+
+_REDRAWN = "A persistent replica was flagged or not finite, so it is redrawn and counted."
+
+
+class Stream(IntEnum):
+    """A run's independent uses of randomness. The numbers are part of what a seed means."""
+
+    START = 0
+    REPLICAS = 1
+    EVALUATION = 2
+
+
+class Carry(NamedTuple):
+    """What passes from one iteration to the next.
+
+    Attributes:
+        replicas: persistent replicas, else `None`.
+        stale: `[replica]`, those of them to draw before the next step, else `None`.
+    """
+
+    params: Params
+    opt_state: PyTree
+    aux: PyTree
+    replicas: State = None
+    stale: jax.Array | None = None
+
+
+class Report(NamedTuple):
+    """An iteration's row of each recorded dataset, and what the user should hear of."""
+
+    row: dict[str, Any]
+    reasons: Flags
+    cautions: Flags
+
+
+def stream_key(seed: int, stream: Stream) -> jax.Array:
+    """The root key of one stream."""
+    return jax.random.fold_in(jax.random.key(seed), int(stream))
+
+
+def start(experiment: Experiment, seed: int) -> Carry:
+    """The carry before the first iteration."""
+    params = _strong(_value(experiment.params, stream_key(seed, Stream.START)))
+    carry = Carry(params, _value(experiment.opt_state, params), experiment.aux)
+    if experiment.persistent:
+        # Placeholders, all stale: the first draw is then a redraw, and compiles with it.
+        shapes = jax.eval_shape(lambda: _draw(experiment, jax.random.key(0), params))
+        carry = carry._replace(replicas=zeros(shapes), stale=jnp.ones(experiment.replicas, bool))
+    return _strong(carry)
+
+
+def iterate(
+    experiment: Experiment, carry: Carry, key: jax.Array, index: jax.Array
+) -> tuple[Carry, Report]:
+    """Iteration `index`, whose randomness comes from `key` and `index` alone."""
+    key = jax.random.fold_in(key, index)
+    if carry.stale is None:
+        replicas = _draw(experiment, key, carry.params)
+    else:
+        replicas = _redraw(experiment, key, carry.params, carry.replicas, carry.stale)
+    params, opt_state, results, aux, _ = experiment.step(
+        carry.params, carry.opt_state, replicas, carry.aux
+    )
+    info = results.info
+    row = {
+        "params": carry.params,
+        "loss": getattr(results, "loss", None),
+        "mean_loss": info.loss,
+        "grad_norm": info.grad_norm,
+        "sample_norm": info.sample_norm,
+        "clipped_share": info.clipped_share,
+        "dropped": info.dropped,
+        "dropped_share": info.dropped_share,
+        "rejected": info.rejected,
+        "metrics": dict(getattr(results, "metrics", {})) or None,
+    }
+    following, reasons = Carry(params, opt_state, aux), dict(info.reasons)
+    if experiment.persistent:
+        stale = _spoiled(results, experiment.replicas)
+        following = following._replace(replicas=results.state, stale=stale)
+        row["redrawn"], reasons[_REDRAWN] = stale.sum(), stale.any()
+    row = {name: value for name, value in row.items() if value is not None}
+    return _strong(following), Report(row, reasons, dict(getattr(results, "cautions", {})))
+
+
+def zeros(shapes: PyTree) -> PyTree:
+    """Arrays for the result of `jax.eval_shape`."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def _value(given: Any, argument: Any) -> PyTree:
+    # A pytree with a __call__, such as a network, is a value.
+    return given(argument) if callable(given) and jax.tree_util.all_leaves([given]) else given
+
+
+def _strong(tree: PyTree) -> PyTree:
+    """Arrays with no weak types, which would make the second iteration compile again."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)
+
+
+def _draw(experiment: Experiment, key: jax.Array, params: Params) -> State:
+    keys = jax.random.split(key, experiment.replicas)
+    return _strong(jax.vmap(experiment.init, (0, None))(keys, params))
+
+
+def _redraw(
+    experiment: Experiment, key: jax.Array, params: Params, replicas: State, stale: jax.Array
+) -> State:
+    """`replicas`, with the stale ones replaced by fresh ones that have warmed up."""
+    dynamics = dynamics_of(experiment)
+
+    def renew(is_stale: jax.Array, fresh: State, old: State) -> State:
+        if dynamics is not None and experiment.warm_up:
+            fresh = advance(dynamics, params, fresh, experiment.warm_up)
+        return jax.tree.map(lambda new, kept: jnp.where(is_stale, new, kept), fresh, old)
+
+    return jax.lax.cond(
+        stale.any(),
+        lambda: jax.vmap(renew)(stale, _draw(experiment, key, params), replicas),
+        lambda: replicas,
+    )
+
+
+def _spoiled(results: Any, count: int) -> jax.Array:
+    """`[replica]`: whether a fault was raised for it, or its state is not finite."""
+    if not hasattr(results, "state"):
+        raise InputError("persistent replicas need the simulation's results to have a `.state`")
+    spoiled = ~jax.vmap(trees.all_finite, axis_size=count)(results.state)
+    for flag in getattr(results, "faults", {}).values():
+        spoiled |= flag.reshape(count, -1).any(1)
+    return spoiled

@@ -1,0 +1,39 @@
+"""The picture that is saved beside a run."""
+
+import io
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bptt_fit.store import Run
+from bptt_fit.store.files import publish
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def picture_path(run: Run) -> Path:
+    """`<stem>.png`, beside the run."""
+    return run.path.with_suffix(".png")
+
+
+def save_picture(run: Run, draw: Callable[[Run], "Figure"]) -> bool:
+    """Draw and save the picture, unless a file that `run` did not make is in the way."""
+    path, mark = picture_path(run), f"bptt_fit picture of run {run.id}"
+    if os.path.lexists(path) and not (path.is_file() and mark.encode() in path.read_bytes()):
+        warnings.warn(
+            f"{path} is not a picture of this run, and is left as it is. "
+            "To get the picture, move that file away and run again",
+            stacklevel=3,
+        )
+        return False
+    figure, image = draw(run), io.BytesIO()
+    figure.savefig(image, format="png", metadata={"Comment": mark})
+    if figure.canvas.manager is not None:  # pyplot made it, and keeps it until it is closed
+        import matplotlib.pyplot as plt
+
+        plt.close(figure)
+    publish(path, image.getvalue())
+    return True

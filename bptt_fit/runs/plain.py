@@ -1,0 +1,68 @@
+"""Between JAX pytrees and the store's plain trees, with no pickle."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import DictKey, GetAttrKey
+
+from bptt_fit.errors import InputError
+from bptt_fit.store import tree
+from bptt_fit.types import PyTree
+
+
+def _is_key(leaf: Any) -> bool:
+    """Whether `leaf` is a typed PRNG key."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def to_plain(node: PyTree, depth: int = 0) -> tree.Tree:
+    """Dicts, lists and tuples of NumPy arrays, in JAX's leaf order. A key becomes its bits."""
+    tree.check_depth(depth)
+    if node is None:
+        return None
+    if jax.tree_util.all_leaves([node]):
+        return np.asarray(jax.random.key_data(node) if _is_key(node) else node)
+    entries, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    values = [to_plain(child, depth + 1) for _, child in entries]
+    if type(node) in (list, tuple):
+        return type(node)(values)
+    return {_name(path[0], index): values[index] for index, (path, _) in enumerate(entries)}
+
+
+def from_plain(plain: tree.Tree, like: PyTree) -> PyTree:
+    """The inverse of `to_plain`, given a pytree `like` of the right types, shapes and dtypes."""
+    expected, stored = to_plain(like), dict(tree.leaves(plain))
+    require_alike(plain, expected)
+    arrays = (jnp.asarray(stored[path]) for path, _ in tree.leaves(expected))
+
+    def restore(leaf: jax.Array) -> jax.Array:
+        if _is_key(leaf):
+            return jax.random.wrap_key_data(next(arrays), impl=jax.random.key_impl(leaf))
+        return next(arrays)
+
+    return jax.tree.map(restore, like)
+
+
+def require_alike(stored: tree.Tree, expected: tree.Tree) -> None:
+    """Refuse a stored tree whose paths, shapes or dtypes are not those expected."""
+    there, here = (
+        {path: f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in tree.leaves(side)}
+        for side in (stored, expected)
+    )
+    for path in there | here:
+        if there.get(path) != here.get(path):
+            raise InputError(
+                f"the stored run does not fit this experiment: {path} is "
+                f"{there.get(path, 'absent')} there and {here.get(path, 'absent')} here. "
+                "Choose another path (--out), or move that file away"
+            )
+
+
+def _name(key: Any, index: int) -> str | int:
+    if isinstance(key, GetAttrKey):
+        return key.name
+    if isinstance(key, DictKey):
+        return key.key if type(key.key) is int else str(key.key)
+    return index

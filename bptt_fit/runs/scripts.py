@@ -1,0 +1,92 @@
+"""Finding a user's `experiment` function, and calling it."""
+
+import copy
+import dis
+import functools
+import importlib
+import inspect
+import pkgutil
+import sys
+import types
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from bptt_fit import experiments
+from bptt_fit.errors import InputError
+from bptt_fit.runs import settings
+from bptt_fit.runs.experiment import Experiment
+
+
+def shipped() -> list[str]:
+    """The names of the experiments that come with the package."""
+    modules = pkgutil.iter_modules(experiments.__path__)
+    return sorted(module.name for module in modules if not module.name.startswith("_"))
+
+
+def find(target: str) -> Callable[..., Experiment]:
+    """The function `experiment` of a shipped experiment's name, or of a script's path."""
+    path = Path(target).expanduser()
+    if target in shipped():
+        module = importlib.import_module(f"{experiments.__name__}.{target}")
+    elif path.is_file():
+        module = _execute(path.resolve())
+    else:
+        raise InputError(
+            f"{target!r} is neither a script nor a shipped experiment ({', '.join(shipped())})"
+        )
+    if not callable(getattr(module, "experiment", None)):
+        raise InputError(
+            f"{target} has no function `experiment`: define one that returns a bf.Experiment"
+        )
+    return module.experiment
+
+
+def origin(experiment: Callable[..., Any]) -> tuple[Path | None, str]:
+    """The file that defines `experiment` (none in a notebook), and its name there."""
+    function = inspect.unwrap(experiment)
+    while isinstance(function, functools.partial):
+        function = inspect.unwrap(function.func)
+    file = getattr(function, "__globals__", {}).get("__file__")
+    return Path(file) if file else None, getattr(function, "__name__", type(function).__name__)
+
+
+def build(experiment: Callable[..., Experiment], values: Mapping[str, Any]) -> Experiment:
+    """Call `experiment`. If it rejects the settings chosen, the error names them."""
+    try:
+        built = experiment(**copy.deepcopy(values))  # the originals are recorded
+    except ValueError as error:
+        chosen = settings.chosen(experiment, values)
+        if not chosen or not _deliberate(error, origin(experiment)[0]):
+            raise
+        names = ", ".join(f"{name}={settings.show(value)}" for name, value in chosen.items())
+        raise InputError(f"with {names}: {error}") from error
+    if not isinstance(built, Experiment):
+        raise InputError(f"`experiment` must return a bf.Experiment, not {type(built).__name__}")
+    return built
+
+
+def _execute(path: Path) -> types.ModuleType:
+    """Run a script as `python` would, but not as `__main__`."""
+    # The prefix keeps a script called, say, random.py from replacing that module.
+    module = types.ModuleType(f"_bptt_fit_script_{path.stem.replace('.', '_')}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    sys.path.insert(0, str(path.parent))
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+def _deliberate(error: ValueError, script: Path | None) -> bool:
+    """Whether a `raise` in the script or in this package made `error`.
+
+    One from a bad unpacking, or from deep in NumPy, is a bug and needs its traceback.
+    """
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    assert last is not None
+    frame = last.tb_frame
+    ours = frame.f_globals.get("__name__", "").startswith("bptt_fit.")
+    theirs = script is not None and Path(frame.f_code.co_filename).parent == script.parent
+    return (ours or theirs) and frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
