@@ -37,7 +37,7 @@ def experiment(target=2.0, tag="plain"):
     optimizer = optax.adam(0.1)
     return bf.Experiment(
         bf.fit_bptt(simulation, optimizer.update), {"x": 0.0}, optimizer.init,
-        lambda key, params: jax.random.normal(key), replicas=2, iterations=3,
+        lambda key, params: jax.random.uniform(key), replicas=2, iterations=3,
         summary=lambda run: f"tag {run.settings['tag']}",
     )
 
