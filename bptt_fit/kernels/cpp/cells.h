@@ -1,0 +1,158 @@
+// Find the pairs within a distance, in time proportional to the number of particles.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "simd.h"
+
+namespace bptt {
+
+// For each byte, the places of its set bits, first.
+struct SetBits {
+  uint32_t places[256][8] = {};
+  constexpr SetBits() {
+    for (int byte = 0; byte < 256; ++byte) {
+      for (int bit = 0, count = 0; bit < 8; ++bit) {
+        if (byte >> bit & 1) places[byte][count++] = bit;
+      }
+    }
+  }
+};
+inline constexpr SetBits kSetBits;
+
+// Particles sorted into cells at least `reach` wide. A particle's place in that order is its rank.
+class Cells {
+ public:
+  // Particles that are not finite are left out: they are near nothing.
+  void sort(const real* rows, int width, uint32_t n, const real* box, int dimension, double reach) {
+    reach_ = real(reach);
+    choose_grid(n, box, dimension, reach);
+    const uint32_t cells = shape_[0] * shape_[1] * shape_[2];
+    starts_.assign(cells + 3, 0);
+    cell_of_.resize(n);
+    for (uint32_t particle = 0; particle < n; ++particle) {
+      cell_of_[particle] = locate(rows + size_t(particle) * width, dimension, cells);
+      ++starts_[cell_of_[particle] + 2];
+    }
+    for (uint32_t cell = 2; cell < cells + 3; ++cell) starts_[cell] += starts_[cell - 1];
+    particles_.resize(n);
+    for (auto& axis : positions_) axis.assign(n + kLanes, 0);
+    for (uint32_t particle = 0; particle < n; ++particle) {
+      const uint32_t rank = starts_[cell_of_[particle] + 1]++;
+      particles_[rank] = particle;
+      for (int axis = 0; axis < dimension; ++axis) {
+        positions_[axis][rank] = rows[size_t(particle) * width + axis];
+      }
+    }
+    size_ = starts_[cells];
+  }
+
+  uint32_t size() const { return size_; }
+  uint32_t particle(uint32_t rank) const { return particles_[rank]; }
+
+  // Writes the ranks of half of a particle's neighbours, such that each pair comes up once, and
+  // returns their number. `found` must have room for size() + kMostLanes.
+  uint32_t neighbors(uint32_t rank, uint32_t* found) const {
+    const int cell = cell_of_[particles_[rank]], nx = shape_[0], ny = shape_[1], nz = shape_[2];
+    const int x = cell % nx, y = cell / nx % ny, z = cell / (nx * ny);
+    const Probe probe(*this, rank);
+    uint32_t* end = found;
+
+    // Cells along x are contiguous, except across the wall.
+    const bool last = x == nx - 1;
+    end = probe.scan(rank + 1, starts_[cell + (last ? 1 : 2)], end);
+    if (last && nx > 1) end = probe.scan(starts_[cell - x], starts_[cell - x + 1], end);
+    const auto scan_line = [&](int dy, int dz) {
+      const uint32_t* line = &starts_[(wrapped(z + dz, nz) * ny + wrapped(y + dy, ny)) * nx];
+      end = probe.scan(line[std::max(x - 1, 0)], line[std::min(x + 2, nx)], end);
+      if (nx > 1 && x == 0) end = probe.scan(line[nx - 1], line[nx], end);
+      if (nx > 1 && last) end = probe.scan(line[0], line[1], end);
+    };
+    if (ny > 1) scan_line(1, 0);
+    if (nz > 1) {
+      for (int dy = ny > 1 ? -1 : 0; dy <= (ny > 1); ++dy) scan_line(dy, 1);
+    }
+    return uint32_t(end - found);
+  }
+
+ private:
+  // One particle's distances to runs of others.
+  struct Probe {
+    const real* others[3];
+    V center[3], box[3], inverse[3], limit;
+
+    BPTT_INLINE Probe(const Cells& cells, uint32_t rank) {
+      for (int axis = 0; axis < 3; ++axis) {
+        others[axis] = cells.positions_[axis].data();
+        center[axis] = splat(others[axis][rank]);
+        box[axis] = splat(cells.box_[axis]);
+        inverse[axis] = splat(cells.inverse_[axis]);
+      }
+      limit = splat(cells.reach_ * cells.reach_);
+    }
+
+    BPTT_INLINE uint32_t* scan(uint32_t begin, uint32_t end, uint32_t* found) const {
+      for (uint32_t at = begin; at < end; at += kLanes) {
+        V square{};
+#pragma GCC unroll 3
+        for (int axis = 0; axis < 3; ++axis) {
+          V d = load<V>(others[axis] + at) - center[axis];
+          d -= box[axis] * rint(d * inverse[axis]);
+          square += d * d;
+        }
+        const uint32_t live = (1u << std::min<uint32_t>(end - at, kLanes)) - 1;
+        const uint32_t bits = lane_bits(square < limit) & live;
+        for (int shift = 0; shift < kLanes; shift += 8) {
+          const uint32_t byte = bits >> shift & 255;
+          store(found, load<Vector<uint32_t, 8>>(kSetBits.places[byte]) + (at + shift));
+          found += __builtin_popcount(byte);
+        }
+      }
+      return found;
+    }
+  };
+
+  static int wrapped(int k, int count) { return k < 0 ? k + count : k >= count ? k - count : k; }
+
+  void choose_grid(uint32_t n, const real* box, int dimension, double reach) {
+    for (int axis = 0; axis < 3; ++axis) {
+      box_[axis] = axis < dimension ? box[axis] : 1;
+      inverse_[axis] = 1 / box_[axis];
+    }
+    // Wider cells where there would be many more cells than particles. With fewer than three along
+    // an axis, a cell would be its own neighbour twice over, so that axis is not cut.
+    for (double side = reach;; side *= 1.25) {
+      double cells = 1;
+      for (int axis = 0; axis < 3; ++axis) {
+        const double count = axis < dimension ? std::floor(box_[axis] / side) : 1;
+        shape_[axis] = count >= 3 && n > kFewParticles ? int(std::min(count, 1e9)) : 1;
+        cells *= shape_[axis];
+      }
+      if (cells <= 4.0 * n + 1) return;
+    }
+  }
+
+  uint32_t locate(const real* row, int dimension, uint32_t nowhere) const {
+    uint32_t cell = 0;
+    for (int axis = dimension - 1; axis >= 0; --axis) {
+      const double turns = double(row[axis]) / box_[axis];
+      if (!std::isfinite(turns)) return nowhere;
+      const int index = int((turns - std::floor(turns)) * shape_[axis]);
+      cell = cell * shape_[axis] + std::min(index, shape_[axis] - 1);
+    }
+    return cell;
+  }
+
+  // Up to here, scanning all the others beats visiting cells.
+  static constexpr uint32_t kFewParticles = 128;
+
+  int shape_[3];
+  real box_[3], inverse_[3], reach_;
+  uint32_t size_ = 0;
+  std::vector<uint32_t> starts_, cell_of_, particles_;
+  std::vector<real> positions_[3];
+};
+
+}  // namespace bptt

@@ -1,0 +1,240 @@
+"""Write a routine as C++ on vectors, one pair or particle a lane.
+
+The source holds only numbers and names made here: no text of the user's reaches it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+
+from bptt_fit.kernels.graph import ZERO, UnsupportedError, Value
+from bptt_fit.kernels.routines import BLOCK, PAIR_NUMBER, WEIGHT, Column, Noise, Routine, Side
+from bptt_fit.kernels.uniforms import Slot
+
+MAX_OPERATIONS = 20_000
+
+# From this cost of a pair on, it pays to drop the list's pairs beyond the cutoff in a first pass.
+_COST_WORTH_FILTERING = 160
+_CHEAP = {"input", "add", "mul", "where", "abs", "max", "min", "floor", "trunc", "rint", "lookup"}
+_COST_OF_A_FUNCTION = 10
+
+_ROWS = {Side.OWN: "own", Side.FIRST: "Firsts{pair}", Side.SECOND: "Seconds{pair}"}
+
+
+def source(routine: Routine) -> str:
+    """A translation unit that exports `bptt_routine`."""
+    graph = routine.graph
+    varying = [n for n in graph.needed_for(routine.results) if not graph.is_uniform[n]]
+    if len(varying) > MAX_OPERATIONS:
+        raise UnsupportedError(
+            f"it unrolls into {len(varying):,} operations a pair with its derivatives, and the "
+            f"limit is {MAX_OPERATIONS:,}; make it smaller, or tabulate it with a spline"
+        )
+    cost = sum(1 if graph.nodes[n].op in _CHEAP else _COST_OF_A_FUNCTION for n in varying)
+
+    before = ["const Pair* pairs = call.pairs;", "uint32_t count = call.count;"]
+    before += [f"real* const rows{k} = call.rows[{k}];" for k in range(4)]
+    setup: dict[str, str] = {}
+    first_pass = []
+    filtered = routine.beyond_cutoff is not None and cost > _COST_WORTH_FILTERING
+    if filtered:
+        sieve = _Loop(routine, setup, [])
+        sieve.start(check_cutoff=True)
+        sieve.lines.append("kept = append(call.scratch, kept, pair, live);")
+        first_pass = [
+            "uint32_t kept = 0;",
+            *sieve.text(),
+            "for (int lane = 0; lane < kLanes; ++lane) call.scratch[kept + lane] = {0, 0};",
+            "pairs = call.scratch;",
+            "count = kept;",
+        ]
+    loop = _Loop(routine, setup, routine.results)
+    loop.start(check_cutoff=routine.beyond_cutoff is not None and not filtered)
+    loop.write_columns()
+    after = loop.write_sums()
+    before += [f"V {name} = {expression};" for name, expression in setup.items()]
+    body = "\n  ".join([*before, *first_pass, *loop.text(), *after])
+    return (
+        '#include "noise.h"\n#include "rows.h"\n\nusing namespace bptt;\n\n'
+        f"BPTT_EXPORT void bptt_routine(const Call& call) {{\n  {body}\n}}\n"
+    )
+
+
+def _number(x: float) -> str:
+    if math.isfinite(x):
+        return f"real({x!r})"
+    return "kNaN" if math.isnan(x) else "kInfinity" if x > 0 else "-kInfinity"
+
+
+class _Loop:
+    """One loop over the lanes. What is the same in all lanes goes to `setup`, ahead of it."""
+
+    def __init__(self, routine: Routine, setup: dict[str, str], results: Iterable[Value]) -> None:
+        self.lines: list[str] = []
+        self._routine, self._graph, self._setup = routine, routine.graph, setup
+        self._names: dict[str, str] = {}
+        self._defined: set[int] = set()
+        needed = self._graph.needed_for(results)
+        self._pending = needed
+        self._loaded = {
+            (tag.rows, tag.side, tag.index_in_row // BLOCK)
+            for tag in (self._graph.nodes[n].tag for n in needed)
+            if isinstance(tag, Column)
+        }
+
+    def text(self) -> list[str]:
+        loop = "for (uint32_t at = 0; at < count; at += kLanes) {"
+        return [loop, *(f"  {line}" for line in self.lines), "}"]
+
+    def start(self, *, check_cutoff: bool) -> None:
+        """Finds the lanes that count, and computes the results."""
+        routine, live = self._routine, "first_lanes(count - at)"
+        self.lines.append(
+            "const Pair* const pair = pairs + at;"
+            if routine.over_pairs
+            else f"const Consecutive<{routine.width}> own{{call.first + at}};"
+        )
+        if check_cutoff and routine.beyond_cutoff:
+            square, limit = routine.beyond_cutoff
+            self._define(self._graph.needed_for([square]))
+            live += f" & ~({self._value(square)} >= {_number(limit)})"
+        self.lines.append(f"const Mask live = {live};")
+        self._define(self._pending)
+
+    def write_columns(self) -> None:
+        blocks: dict[Column, list[Value]] = defaultdict(lambda: [ZERO] * BLOCK)
+        for (rows, side, index), value in self._routine.columns.items():
+            blocks[Column(rows, side, index - index % BLOCK)][index % BLOCK] = value
+        for (rows, side, index), values in blocks.items():
+            target = f"rows{rows:d} + {index}"
+            if side is Side.OWN:
+                block = ", ".join(map(self._value, values))
+                self.lines.append(f"scatter({target}, own, {{{{{block}}}}});")
+                continue
+            first, second = (blocks[Column(rows, s, index)] for s in (Side.FIRST, Side.SECOND))
+            opposite = second == [self._graph.scale(-1.0, value) for value in first]
+            if set(values) == {ZERO} or (opposite and side is Side.FIRST):
+                continue
+            call = (
+                f"scatter_opposite({target}, pair"
+                if opposite
+                else f"scatter_add({target}, {_ROWS[side]}"
+            )
+            self.lines.append(f"{call}, {self._masked_block(values)});")
+
+    def write_sums(self) -> list[str]:
+        """Adds up the energy and the uniforms' cotangents; returns the lines that report them."""
+        routine = self._routine
+        sums = {"*call.energy": routine.energy} if routine.energy != ZERO else {}
+        tables: dict[tuple[int, int, Value], list[Value]] = defaultdict(lambda: [ZERO] * BLOCK)
+        for number, value in routine.uniform_bars.items():
+            _, args, slot = self._graph.nodes[number]
+            assert isinstance(slot, Slot)
+            if args:
+                base = self._table_block(slot, args[0])
+                tables[slot.kind, base, args[0]][slot.offset - base] = value
+            else:
+                sums[f"call.uniform_bars[{slot.kind}][{BLOCK * slot.offset}]"] = value
+        for (kind, base, index), values in tables.items():
+            self.lines.append(
+                f"add_to_table(call.uniform_bars[{kind}] + {BLOCK * base}, "
+                f"{self._indexed(index)}, {self._masked_block(values)});"
+            )
+        reports = []
+        for k, (target, value) in enumerate(sums.items()):
+            self._setup[f"sum{k}"] = "V{}"
+            self.lines.append(f"sum{k} += masked(live, {self._value(Value(1.0, value.node))});")
+            reports.append(f"{target} += {_number(value.factor)} * sum_lanes(sum{k});")
+        return reports
+
+    def _masked_block(self, values: Iterable[Value]) -> str:
+        columns = ("V{}" if v == ZERO else f"masked(live, {self._value(v)})" for v in values)
+        return f"{{{{{', '.join(columns)}}}}}"
+
+    def _define(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if number not in self._defined:
+                self._defined.add(number)
+                expression = self._expression(number)
+                if self._graph.is_uniform[number]:
+                    self._setup[f"v{number}"] = expression
+                else:
+                    self.lines.append(f"const V v{number} = {expression};")
+
+    def _once(self, expression: str) -> str:
+        if expression not in self._names:
+            self._names[expression] = f"t{len(self._names)}"
+            self.lines.append(f"const auto {self._names[expression]} = {expression};")
+        return self._names[expression]
+
+    def _value(self, value: Value) -> str:
+        if value.is_constant:
+            return f"splat({_number(value.factor)})"
+        if abs(value.factor) == 1:
+            return f"v{value.node}" if value.factor > 0 else f"(-v{value.node})"
+        op, args, _ = self._graph.nodes[value.node]
+        if op == "mul" and not self._graph.is_uniform[value.node]:
+            for uniform, other in (args, args[::-1]):
+                if self._graph.is_uniform[uniform.node] and not uniform.is_constant:
+                    # The factor joins the uniform number, ahead of the loop.
+                    name = f"k{len(self._setup)}"
+                    self._setup[name] = f"{_number(value.factor)} * {self._value(uniform)}"
+                    return f"({name} * {self._value(other)})"
+        return f"({_number(value.factor)} * v{value.node})"
+
+    def _expression(self, number: int) -> str:
+        op, args, tag = self._graph.nodes[number]
+        texts = [self._value(arg) for arg in self._graph.operands(number)]
+        if op == "input":
+            return self._input(tag)
+        if op == WEIGHT:
+            return "splat(call.weight)"
+        if isinstance(tag, Slot):
+            if not args:
+                return f"splat(call.uniforms[{tag.kind}][{tag.offset}])"
+            base = self._table_block(tag, args[0])
+            table = f"call.uniforms[{tag.kind}] + {base}"
+            block = self._once(f"gather({table}, {self._indexed(args[0])})")
+            return f"{block}.column[{tag.offset - base}]"
+        if op in ("add", "mul"):
+            return f" {'+' if op == 'add' else '*'} ".join(texts)
+        if op in ("frozen", "custom"):
+            return texts[0]
+        if op == "where":
+            return f"select({texts[0]} {tag} {texts[1]}, {texts[2]}, {texts[3]})"
+        if op in ("max", "min") and args[1].is_constant and not math.isnan(args[1].factor):
+            op = "at_least" if op == "max" else "at_most"
+        return f"bptt::{op}({', '.join(texts)})"
+
+    def _input(self, tag: object) -> str:
+        if isinstance(tag, Noise):
+            draw = f"normals(call, call.first + at, {tag.number // 2}, {(tag.size + 1) // 2})"
+            return f"{self._once(draw)}.value[{tag.number % 2}]"
+        if not isinstance(tag, Column):
+            assert tag == PAIR_NUMBER
+            return "lane_numbers() + real(call.first + at)"
+        block, column = divmod(tag.index_in_row, BLOCK)
+        data = f"rows{tag.rows:d} + {block * BLOCK}"
+        if tag.side is not Side.DIFFERENCE:
+            return f"{self._once(f'gather({data}, {_ROWS[tag.side]})')}.column[{column}]"
+        sides = (Side.SECOND, Side.FIRST)
+        if all((tag.rows, side, block) in self._loaded for side in sides):
+            return " - ".join(self._input(tag._replace(side=side)) for side in sides)
+        return f"{self._once(f'gather_difference({data}, pair)')}.column[{column}]"
+
+    def _indexed(self, index: Value) -> str:
+        return self._once(f"Indexed({self._value(index)})")
+
+    def _table_block(self, slot: Slot, index: Value) -> int:
+        """Where the load starts that brings a table's entry: neighbouring entries share one."""
+        return slot.offset - (slot.offset - self._table_starts[slot.kind, index]) % BLOCK
+
+    @cached_property
+    def _table_starts(self) -> dict[tuple[int, Value], int]:
+        starts: dict[tuple[int, Value], int] = {}
+        for _, args, slot in self._graph.nodes:
+            if isinstance(slot, Slot) and args:
+                key = slot.kind, args[0]
+                starts[key] = min(slot.offset, starts.get(key, slot.offset))
+        return starts
