@@ -1,0 +1,38 @@
+"""Particles: interactions, integrators and observables."""
+
+from bptt_fit.md import potentials
+from bptt_fit.md.bridge import from_jax_md
+from bptt_fit.md.ellipsoids import canonicalize_eigvals, ellipsoid_contact
+from bptt_fit.md.harmonics import spherical_harmonics
+from bptt_fit.md.integrators import brownian, langevin, nve
+from bptt_fit.md.interactions import Interaction, bonds, field, oriented_pair, pair
+from bptt_fit.md.order import bond_order, nematic_order
+from bptt_fit.md.sheets import curvature
+from bptt_fit.md.state import Particles
+from bptt_fit.md.structure import cluster_size, coordination, radial_distribution
+from bptt_fit.md.thermodynamics import pressure, temperature
+
+__all__ = [
+    "Interaction",
+    "Particles",
+    "bond_order",
+    "bonds",
+    "brownian",
+    "canonicalize_eigvals",
+    "cluster_size",
+    "coordination",
+    "curvature",
+    "ellipsoid_contact",
+    "field",
+    "from_jax_md",
+    "langevin",
+    "nematic_order",
+    "nve",
+    "oriented_pair",
+    "pair",
+    "potentials",
+    "pressure",
+    "radial_distribution",
+    "spherical_harmonics",
+    "temperature",
+]

@@ -1,0 +1,79 @@
+"""Checks on the arguments that describe a system of particles."""
+
+from numbers import Integral
+from typing import Any
+
+import jax
+import numpy as np
+
+from bptt_fit.trees import is_traced
+from bptt_fit.types import PyTree
+
+MAX_PARTICLES = 4_000_000
+MAX_BONDS = 16_000_000
+MAX_COLUMNS = 64
+
+# Integers travel through the kernel as reals.
+_LARGEST_INTEGER = 2**24
+
+
+def positive(name: str, value: Any, *, or_zero: bool = False) -> None:
+    if is_traced(value):
+        return
+    numbers = np.asarray(value)
+    if numbers.dtype.kind not in "iuf" or not np.all(
+        np.isfinite(numbers) & (numbers >= 0 if or_zero else numbers > 0)
+    ):
+        bound = "zero or more" if or_zero else "above zero"
+        raise ValueError(f"{name} must be a finite number {bound}; got {value!r}.")
+
+
+def scalar(name: str, value: Any, *, or_zero: bool = False) -> None:
+    positive(name, value, or_zero=or_zero)
+    if np.ndim(value):
+        raise ValueError(f"{name} must be one number; got shape {np.shape(value)}.")
+
+
+def count(name: str, value: Any, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+        raise ValueError(f"{name} must be an integer from 1 to {most:,}; got {value!r}.")
+
+
+def box(sides: Any) -> None:
+    if np.shape(sides) not in ((2,), (3,)):
+        raise ValueError(
+            f"box must give the 2 or 3 side lengths, such as (10.0, 10.0, 10.0); got {sides!r}."
+        )
+    positive("Each side of box", sides)
+
+
+def fits_box(name: str, reach: Any, sides: Any) -> None:
+    if not is_traced(reach, sides) and reach > np.min(sides) / 2 * (1 + 1e-6):
+        raise ValueError(
+            f"{name}, {float(reach):g}, is more than half of the box's shortest side, "
+            f"{np.min(sides):g}, so pairs would be missed. Shorten it or enlarge the box."
+        )
+
+
+def table(name: str, data: PyTree) -> PyTree:
+    """`data` as a tree of arrays with one row an item. A list counts as an array."""
+
+    def checked(leaf: Any) -> Any:
+        array = leaf if is_traced(leaf) else np.asarray(leaf)
+        if array.ndim == 0 or array.dtype.kind not in "biuf":
+            raise ValueError(
+                f"{name} must hold arrays of numbers with one row an item; got {leaf!r}. "
+                "Number the species 0, 1, 2, ..."
+            )
+        whole = array.dtype.kind in "iu" and not is_traced(array)
+        if whole and np.abs(array).max(initial=0) > _LARGEST_INTEGER:
+            raise ValueError(f"The integers in {name} must be at most {_LARGEST_INTEGER:,}.")
+        return array
+
+    return jax.tree.map(checked, data, is_leaf=lambda node: isinstance(node, list))
+
+
+def rows(name: str, data: PyTree, expected: int, items: str) -> None:
+    for leaf in jax.tree.leaves(data):
+        if len(leaf) != expected:
+            raise ValueError(f"{name} has {len(leaf)} rows, but there are {expected} {items}.")

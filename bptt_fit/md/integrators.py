@@ -1,0 +1,191 @@
+"""Langevin, Brownian and constant-energy dynamics of points and rigid bodies."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from bptt_fit.md import arguments, interactions, placement
+from bptt_fit.md.interactions import Interaction
+from bptt_fit.md.simulator import Numbers, Simulator
+from bptt_fit.trees import is_traced
+from bptt_fit.types import Dynamics, Params
+
+Temperature: TypeAlias = float | Callable[[Params, jax.Array], ArrayLike]
+Schedule: TypeAlias = Callable[[Params, jax.Array], Params]
+Start: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike] | None
+Inertia: TypeAlias = ArrayLike | Sequence[float]
+
+
+def langevin(
+    interaction: Interaction,
+    *,
+    n: int,
+    box: Sequence[float],
+    kT: Temperature,
+    dt: float,
+    gamma: float = 1.0,
+    positions: Start = None,
+    orientations: Start = None,
+    mass: Inertia = 1.0,
+    inertia: Inertia = 1.0,
+    rotational_gamma: float | None = None,
+    schedule: Schedule | None = None,
+) -> Dynamics:
+    """Langevin dynamics by the BAOAB splitting: m dv = F dt − γ m v dt + √(2 γ m kT) dW.
+
+    The particles are rigid bodies if any term of the interaction is oriented, and else points.
+    The state is a `Particles`, in float64 if JAX's `jax_enable_x64` is on.
+
+    Args:
+        interaction: the potential energy.
+        n: the number of particles.
+        box: the periodic box's sides; their number is the dimension, 2 or 3.
+        kT: a number, or `(params, time) -> kT`, which may be learned.
+        dt: the time step.
+        gamma: the friction, as a rate.
+        positions: `[n, d]`, or `key -> positions`. By default the particles are spread out at
+            random, nearly as far apart as the box allows.
+        orientations: the same for quaternions `[n, 4]` or angles `[n]`. By default, random.
+        mass: a number, or `[n]`.
+        inertia: a number; in 3D also the three principal moments, or `[n, 3]`; or `[n]`.
+        rotational_gamma: the rotational friction; by default `gamma`.
+        schedule: `(params, time) -> the parameters that the interaction gets at that time`.
+    """
+    friction = _friction(gamma, rotational_gamma, or_zero=True)
+    common = interaction, n, box, kT, dt, positions, orientations, mass, inertia, schedule
+    return _dynamics(*common, friction, overdamped=False)
+
+
+def brownian(
+    interaction: Interaction,
+    *,
+    n: int,
+    box: Sequence[float],
+    kT: Temperature,
+    dt: float,
+    gamma: float = 1.0,
+    positions: Start = None,
+    orientations: Start = None,
+    mass: Inertia = 1.0,
+    inertia: Inertia = 1.0,
+    rotational_gamma: float | None = None,
+    schedule: Schedule | None = None,
+) -> Dynamics:
+    """The overdamped limit of `langevin`, with its arguments: γ m dx = F dt + √(2 γ m kT) dW.
+
+    The steps are Euler-Maruyama's, so averages are biased in proportion to `dt`.
+    """
+    friction = _friction(gamma, rotational_gamma, or_zero=False)
+    common = interaction, n, box, kT, dt, positions, orientations, mass, inertia, schedule
+    return _dynamics(*common, friction, overdamped=True)
+
+
+def nve(
+    interaction: Interaction,
+    *,
+    n: int,
+    box: Sequence[float],
+    kT: Temperature,
+    dt: float,
+    positions: Start = None,
+    orientations: Start = None,
+    mass: Inertia = 1.0,
+    inertia: Inertia = 1.0,
+    schedule: Schedule | None = None,
+) -> Dynamics:
+    """Constant energy, by velocity Verlet. `kT` sets only the starting momenta.
+
+    The arguments are those of `langevin`.
+    """
+    common = interaction, n, box, kT, dt, positions, orientations, mass, inertia, schedule
+    return _dynamics(*common, None, overdamped=False)
+
+
+def _friction(gamma: float, rotational: float | None, *, or_zero: bool) -> tuple[float, float]:
+    rotational = gamma if rotational is None else rotational
+    arguments.scalar("gamma", gamma, or_zero=or_zero)
+    arguments.scalar("rotational_gamma", rotational, or_zero=or_zero)
+    return gamma, rotational
+
+
+def _dynamics(
+    interaction: Interaction,
+    n: int,
+    box: Sequence[float],
+    kT: Temperature,
+    dt: float,
+    positions: Start,
+    orientations: Start,
+    mass: Inertia,
+    inertia: Inertia,
+    schedule: Schedule | None,
+    friction: tuple[float, float] | None,
+    *,
+    overdamped: bool,
+) -> Dynamics:
+    interactions.check_sizes(interaction, n, box)
+    arguments.scalar("dt", dt)
+    if not callable(kT):
+        arguments.scalar("kT", kT, or_zero=True)
+    sides, oriented = tuple(float(side) for side in box), interactions.is_oriented(interaction)
+    if orientations is not None and not oriented:
+        raise ValueError(
+            "orientations were given, but the interaction has no oriented term, so its particles "
+            "are points. Use md.oriented_pair, or leave them out."
+        )
+    turns = (n, 4) if len(sides) == 3 else (n,)
+    return Simulator(
+        interaction,
+        n,
+        sides,
+        Numbers(dt, *(friction or (0.0, 0.0)), None if callable(kT) else kT),
+        kT if callable(kT) else None,
+        schedule or (lambda params, _: params),
+        _shaped("mass", mass, [(), (n,)]),
+        _moments(inertia, n, len(sides)) if oriented else None,
+        _start(
+            "positions", positions, (n, len(sides)), partial(placement.spread_out, n=n, box=sides)
+        ),
+        _start("orientations", orientations, turns, partial(_random_turns, shape=turns)),
+        overdamped,
+        noisy=friction is not None,
+    ).dynamics()
+
+
+def _shaped(name: str, value: Any, shapes: list[tuple[int, ...]]) -> Any:
+    arguments.positive(name, value)
+    if np.shape(value) not in shapes:
+        allowed = " or ".join(str(list(shape)) for shape in shapes[1:])
+        raise ValueError(
+            f"{name} must be one number or have shape {allowed}; got {list(np.shape(value))}."
+        )
+    return value if is_traced(value) else np.asarray(value, float)
+
+
+def _moments(inertia: Any, n: int, dimension: int) -> Any:
+    """In 3D, a rank of 2 marks moments that differ between particles. `[3]` means the axes."""
+    if dimension == 2:
+        return _shaped("inertia", inertia, [(), (n,)])
+    moments = _shaped("inertia", inertia, [(), (3,), (n,), (n, 3)])
+    return moments[:, None] if moments.shape == (n,) and n != 3 else moments
+
+
+def _start(name: str, given: Start, shape: tuple[int, ...], default: Any) -> Any:
+    if given is None or callable(given):
+        return given or default
+    if np.shape(given) != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}; got {list(np.shape(given))}.")
+    if not is_traced(given) and not np.isfinite(given).all():
+        raise ValueError(f"{name} holds NaN or infinity. Give every particle a finite value.")
+    return lambda _: given
+
+
+def _random_turns(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    if len(shape) == 2:
+        return jax.random.normal(key, shape)
+    return jax.random.uniform(key, shape, maxval=2 * math.pi)

@@ -1,0 +1,94 @@
+"""Each particle's surroundings, for the observables: O(N), and safe to differentiate."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from bptt_fit.kernels import minimum_image
+from bptt_fit.kernels.neighbors import neighbor_table
+from bptt_fit.md import arguments
+from bptt_fit.trees import is_traced
+from bptt_fit.types import State
+
+WIDTH = 0.2
+"""By default a bond fades between 1 − WIDTH and 1 + WIDTH cutoffs."""
+
+
+class Neighborhood(NamedTuple):
+    """Arrays `[n, slot]`. An empty slot holds the particle itself, put at the edge of the reach."""
+
+    index: jax.Array  # type: ignore[assignment]
+    present: jax.Array
+    dr: jax.Array
+    r: jax.Array
+    sound: jax.Array
+    """1, or NaN if neighbours were lost or a position is not finite: a factor for any result."""
+
+
+def geometry(state: State) -> tuple[jax.Array, jax.Array]:
+    """One replica's positions and box."""
+    if getattr(state, "box", None) is None:
+        raise ValueError("This observable needs state.box. Give md.from_jax_md its box=.")
+    position = jnp.asarray(state.position)
+    box = jnp.asarray(state.box, position.dtype)
+    if position.ndim != 2 or box.shape != position.shape[1:]:
+        raise ValueError(
+            "An observable takes one replica, with position [n, d] and box [d]; got "
+            f"{list(position.shape)} and {list(box.shape)}. Use jax.vmap for several."
+        )
+    return position, box
+
+
+def neighborhood(state: State, reach: Any, max_neighbors: int) -> Neighborhood:
+    """The nearest images of the other particles within `reach`."""
+    arguments.count("max_neighbors", max_neighbors, arguments.MAX_PARTICLES)
+    position, box = geometry(state)
+    found, most = _search(position, box, reach, max(1, min(max_neighbors, len(position) - 1)))
+    if not is_traced(most) and most > max_neighbors:
+        raise ValueError(
+            f"A particle has {most} neighbours in range, but there is room for {max_neighbors}. "
+            "Raise max_neighbors."
+        )
+    result: Neighborhood = found
+    return result
+
+
+def periodic_neighborhood(state: State, reach: Any, max_neighbors: int) -> Neighborhood:
+    """`neighborhood`, for a sum that is wrong unless it sees every image within `reach`."""
+    _, box = geometry(state)
+    arguments.fits_box("The observable's range", reach, box)
+    found = neighborhood(state, reach, max_neighbors)
+    return found._replace(sound=jnp.where(2 * reach > box.min() * (1 + 1e-6), jnp.nan, found.sound))
+
+
+def bonded(state: State, cutoff: Any, width: Any, max_neighbors: int) -> tuple[Neighborhood, Any]:
+    """The neighbours and how far each counts as bonded."""
+    arguments.scalar("cutoff", cutoff)
+    width = WIDTH * cutoff if width is None else width
+    arguments.scalar("width", width)
+    near = periodic_neighborhood(state, cutoff + width, max_neighbors)
+    return near, near.present * bond_weight(near.r, cutoff, width)
+
+
+def bond_weight(r: jax.Array, cutoff: Any, width: Any) -> jax.Array:
+    """From 1 at `cutoff − width` to 0 at `cutoff + width`, with two continuous derivatives."""
+    t = jnp.clip((cutoff + width - r) / (2 * width), 0, 1)
+    return t**3 * (10 + t * (6 * t - 15))
+
+
+def safe_sqrt(x: jax.Array) -> jax.Array:
+    """√x, with a slope of zero at zero."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+@partial(jax.jit, static_argnums=3)
+def _search(position: jax.Array, box: jax.Array, reach: Any, capacity: int) -> Any:
+    index, counts = neighbor_table(position, box, reach, capacity)
+    present = jnp.arange(capacity) < counts[:, None]
+    dr = minimum_image(position[index] - position[:, None], box)
+    dr = jnp.where(present[..., None], dr, reach * jnp.eye(len(box), dtype=dr.dtype)[0])
+    lost = (counts.max() > capacity) | ~jnp.isfinite(position).all()
+    sound = jnp.where(lost, jnp.nan, 1).astype(dr.dtype)
+    return Neighborhood(index, present, dr, safe_sqrt(jnp.sum(dr * dr, -1)), sound), counts.max()

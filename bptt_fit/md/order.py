@@ -1,0 +1,91 @@
+"""Order parameters of bonds and of orientations."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bptt_fit.md import arguments, harmonics
+from bptt_fit.md.neighborhood import (
+    Neighborhood,
+    bond_weight,
+    bonded,
+    geometry,
+    neighborhood,
+    safe_sqrt,
+)
+from bptt_fit.md.rotation import frame
+from bptt_fit.types import State
+
+# In mean nearest distances. The bond is gone before √2, a square lattice's second shell.
+_FIRST_SHELL, _FADE = 1.27, 0.14
+
+
+def bond_order(
+    state: State,
+    symmetry: int,
+    cutoff: float | None = None,
+    *,
+    width: float | None = None,
+    per_particle: bool = False,
+    max_neighbors: int = 96,
+) -> jax.Array:
+    """In 2D |ψ_k|, and in 3D Steinhardt's Q_l, with k or l the `symmetry`.
+
+    A particle's ψ_k is the mean of exp(i k θ) over its bonds, and its q_lm that of Y_lm;
+    Q_l = √(4π / (2l + 1) Σ_m |q_lm|²). The result is the size of the mean over particles, which
+    needs order across the box, or with `per_particle` each particle's own size, `[n]`. A particle
+    with less than one bond counts for less, down to zero.
+
+    Bonds fade from `cutoff − width` to `cutoff + width`, as in `coordination`. Without a cutoff,
+    they fade from 1.13 to 1.41 times the mean distance to the nearest neighbour.
+    """
+    arguments.count("symmetry", symmetry, harmonics.MAX_DEGREE)
+    if cutoff is None and width is not None:
+        raise ValueError("width needs a cutoff. Give both, or neither.")
+    near, weight = (
+        _first_shell(state, max_neighbors)
+        if cutoff is None
+        else bonded(state, cutoff, width, max_neighbors)
+    )
+    direction = near.dr / jnp.where(near.r > 0, near.r, 1)[..., None]
+    if direction.shape[-1] == 2:
+        phase = jax.lax.complex(direction[..., 0], direction[..., 1]) ** symmetry
+        parts, scale = [phase.real, phase.imag], 1.0
+    else:
+        *_, parts = harmonics.by_degree(direction, symmetry)
+        scale = 4 * math.pi / (2 * symmetry + 1)
+    local = jnp.stack([jnp.sum(weight * part, 1) for part in parts]) / jnp.maximum(weight.sum(1), 1)
+    return near.sound * safe_sqrt(
+        scale * jnp.sum((local if per_particle else local.mean(1)) ** 2, 0)
+    )
+
+
+def _first_shell(state: State, max_neighbors: int) -> tuple[Neighborhood, jax.Array]:
+    position, box = geometry(state)
+    n, dimension = position.shape
+    # No arrangement keeps particles further apart than close packing does.
+    close_packed = (box.prod() / n * (2 / 3**0.5 if dimension == 2 else 2**0.5)) ** (1 / dimension)
+    near = neighborhood(state, (_FIRST_SHELL + _FADE) * close_packed, max_neighbors)
+    nearest = jnp.minimum(near.r.min(1).mean(), close_packed)
+    return near, near.present * bond_weight(near.r, _FIRST_SHELL * nearest, _FADE * nearest)
+
+
+def nematic_order(state: State, axis: int = -1) -> jax.Array:
+    """The largest eigenvalue of ⟨d u uᵀ − I⟩ / (d − 1), where u is the body axis `axis`.
+
+    It is 1 for aligned bodies and near 0 for random ones.
+    """
+    u = frames_of(state, "nematic_order")[:, axis]
+    n, dimension = u.shape
+    tensor = (dimension * u.T @ u / n - jnp.eye(dimension, dtype=u.dtype)) / (dimension - 1)
+    # With the director held still the first derivative is exact, and finite at equal eigenvalues.
+    director = jnp.linalg.eigh(jax.lax.stop_gradient(tensor))[1][:, -1]
+    return jnp.asarray(director @ tensor @ director)
+
+
+def frames_of(state: Any, observable: str) -> jax.Array:
+    if getattr(state, "orientation", None) is None:
+        raise ValueError(f"md.{observable} needs oriented particles, as from md.oriented_pair.")
+    return frame(jnp.asarray(state.orientation), len(geometry(state)[1]))

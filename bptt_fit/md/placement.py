@@ -1,0 +1,41 @@
+"""Where particles start when the user does not say."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_BASES: dict[int, Any] = {
+    2: [[(0, 0)], [(0, 0), (1, 1)]],
+    3: [[(0, 0, 0)], [(0, 0, 0), (1, 1, 1)], [(0, 0, 0), (1, 1, 0), (1, 0, 1), (0, 1, 1)]],
+}
+"""Simple and centred cells, in half cells."""
+
+_KEPT_SHARE = 0.9  # of the lattice's spacing, after the jitter
+
+
+def spread_out(key: jax.Array, n: int, box: Sequence[float]) -> jax.Array:
+    """`n` positions far apart: random sites of the roomiest lattice that fits, jittered."""
+    lattices = [_lattice(np.array(basis) / 2, n, np.array(box)) for basis in _BASES[len(box)]]
+    sites, spacing = max(lattices, key=lambda lattice: lattice[1])
+    pick, shake = jax.random.split(key)
+    jitter = (1 - _KEPT_SHARE) * spacing / (2 * math.sqrt(len(box)))
+    chosen = jax.random.choice(pick, jnp.asarray(sites), (n,), replace=False)
+    return chosen + jax.random.uniform(shake, chosen.shape, minval=-jitter, maxval=jitter)
+
+
+def _lattice(basis: Any, n: int, box: Any) -> tuple[Any, float]:
+    """At least `n` sites, and the least distance between two."""
+    cells = np.ones(len(box), int)
+    while cells.prod() * len(basis) < n:
+        cells[np.argmax(box / cells)] += 1
+    cell = box / cells
+    corners = np.indices(tuple(cells)).reshape(len(box), -1).T
+    nearby = np.array(list(itertools.product((0, 1), repeat=len(box))))[:, None] + basis
+    distances = np.linalg.norm(nearby * cell, axis=-1)
+    sites = (corners[:, None] + basis + 0.25) * cell
+    return sites.reshape(-1, len(box)), float(distances[distances > 0].min())

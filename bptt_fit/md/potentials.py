@@ -1,0 +1,138 @@
+"""Building blocks for pair functions. Each is plain JAX, and runs on the fused back end."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from bptt_fit.md.harmonics import spherical_harmonics
+
+__all__ = [
+    "harmonic",
+    "harmonic_pattern",
+    "lennard_jones",
+    "morse",
+    "network",
+    "network_layers",
+    "patches",
+    "smooth_cutoff",
+    "spline",
+    "wca",
+    "yukawa",
+]
+
+_Number: TypeAlias = jax.Array | float
+_Layers: TypeAlias = Sequence[tuple[jax.Array, jax.Array]]
+
+
+def lennard_jones(r: _Number, epsilon: _Number = 1.0, sigma: _Number = 1.0) -> jax.Array:
+    """4ε [(σ/r)¹² − (σ/r)⁶]."""
+    sixth = jnp.asarray(sigma / r) ** 6
+    return 4 * epsilon * sixth * (sixth - 1)
+
+
+def wca(r: _Number, epsilon: _Number = 1.0, sigma: _Number = 1.0) -> jax.Array:
+    """Lennard-Jones's repulsion alone: raised by ε, and zero beyond its minimum at 2^(1/6) σ."""
+    return epsilon * jnp.maximum(2 * jnp.asarray(sigma / r) ** 6 - 1, 0) ** 2
+
+
+def morse(r: _Number, depth: _Number = 1.0, r0: _Number = 1.0, alpha: _Number = 5.0) -> jax.Array:
+    """depth [(1 − e)² − 1], with e = exp(−α (r − r0))."""
+    decay = jnp.exp(alpha * (r0 - r))
+    return depth * decay * (decay - 2)
+
+
+def yukawa(r: _Number, strength: _Number = 1.0, kappa: _Number = 1.0) -> jax.Array:
+    """strength × exp(−κ r) / r."""
+    return strength * jnp.exp(-kappa * r) / r
+
+
+def harmonic(r: _Number, k: _Number = 1.0, r0: _Number = 0.0) -> jax.Array:
+    """k (r − r0)² / 2."""
+    return k / 2 * jnp.square(r - r0)
+
+
+def smooth_cutoff(r: _Number, onset: _Number, cutoff: _Number) -> jax.Array:
+    """A factor that falls from 1 at `onset` to 0 at `cutoff`, with no slope at either.
+
+    It is the XPLOR switch, a cubic in r², as in jax-md and CHARMM.
+    """
+    t = jnp.clip((cutoff**2 - r**2) / (cutoff**2 - onset**2), 0, 1)
+    return t * t * (3 - 2 * t)
+
+
+def spline(r: _Number, coefficients: ArrayLike, start: _Number, spacing: _Number) -> jax.Array:
+    """Σ c_k B((r − start) / spacing − k), where B is the cubic B-spline on (−2, 2).
+
+    It has two continuous derivatives, and is zero from two spacings beyond the first and the last
+    centre. Its cost does not depend on the number of coefficients.
+    """
+    coefficients = jnp.asarray(coefficients)
+    if coefficients.ndim != 1:
+        raise ValueError(f"coefficients must be a vector; got shape {list(coefficients.shape)}.")
+    # Each interval's cubic is worked out once for all pairs, which then need one row of it.
+    padded = jnp.pad(coefficients, 4)
+    a, b, c, d = padded[:-3], padded[1:-2], padded[2:-1], padded[3:]
+    cubics = (
+        jnp.stack([a + 4 * b + c, 3 * (c - a), 3 * (a - 2 * b + c), d - a + 3 * (b - c)], 1) / 6
+    )
+    x = (r - start) / spacing + 3
+    interval = jnp.clip(jnp.floor(x), 0, len(cubics) - 1)
+    t = x - interval
+    row = cubics.at[interval.astype(jnp.int32)].get(mode="clip", wrap_negative_indices=False)
+    return row[..., 0] + t * (row[..., 1] + t * (row[..., 2] + t * row[..., 3]))
+
+
+def network(features: ArrayLike, layers: _Layers) -> jax.Array:
+    """A perceptron with tanh units, from one pair's `features` (a number or vector) to a number.
+
+    `layers` are pairs of a weight `[out, in]` and a bias `[out]`, as from `network_layers`.
+    """
+    x = jnp.atleast_1d(features)
+    for weight, bias in layers[:-1]:
+        x = jnp.tanh(weight @ x + bias)
+    weight, bias = layers[-1]
+    return (weight @ x + bias).reshape(())
+
+
+def network_layers(key: jax.Array, hidden: Sequence[int], features: int = 1) -> _Layers:
+    """Random layers for `network`, with `hidden` units in each inner layer."""
+    sizes = list(itertools.pairwise([features, *hidden, 1]))
+    keys = jax.random.split(key, (len(sizes), 2))
+    return [
+        (jax.random.normal(w, (outputs, inputs)) / inputs**0.5, jax.random.normal(b, (outputs,)))
+        for (w, b), (inputs, outputs) in zip(keys, sizes, strict=True)
+    ]
+
+
+def patches(
+    dr: jax.Array,
+    frame_i: jax.Array,
+    frame_j: jax.Array,
+    sites: ArrayLike,
+    depth: ArrayLike = 1.0,
+    width: _Number = 0.2,
+) -> jax.Array:
+    """−Σ_ab depth_ab exp(−d_ab² / 2 width²), where d_ab runs from i's site a to j's site b.
+
+    `sites` `[s, d]` lie in the body's frame; `depth` is a number or a symmetric `[s, s]` matrix.
+    """
+    sites = jnp.asarray(sites)
+    gaps = (dr + sites @ frame_j)[None] - (sites @ frame_i)[:, None]
+    return -jnp.sum(depth * jnp.exp(jnp.sum(gaps * gaps, -1) * (-0.5 / width**2)))
+
+
+def harmonic_pattern(direction: ArrayLike, coefficients: ArrayLike) -> jax.Array:
+    """Σ c_lm Y_lm at unit vectors `[..., 3]`, in the order of `md.spherical_harmonics`."""
+    coefficients = jnp.asarray(coefficients)
+    l_max = math.isqrt(coefficients.size) - 1
+    if coefficients.shape != ((l_max + 1) ** 2,):
+        raise ValueError(
+            "coefficients must be a vector of (l_max + 1)² numbers, such as 9 or 16; got shape "
+            f"{list(coefficients.shape)}."
+        )
+    return spherical_harmonics(direction, l_max) @ coefficients

@@ -1,0 +1,253 @@
+"""Particles under an interaction and an integrator, as a `Dynamics`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bptt_fit import kernels
+from bptt_fit.md import interactions, moves, probes, rotation
+from bptt_fit.md.interactions import Interaction
+from bptt_fit.md.state import Particles
+from bptt_fit.types import Dynamics, Flags, Params
+
+# A kernel call tabulates the schedule for each of its steps, so long runs are cut into pieces.
+_LONGEST_CALL = 1000
+
+_RUNAWAY = (
+    "Particles are flying apart: one crosses half of the box in a step, or is 10,000 boxes away. "
+    "Lower dt, or start from a state without overlaps."
+)
+_SMALL_BOX = "The state's box is less than twice the cutoff, so pairs are missed. Enlarge it."
+_OUTGROWN = (
+    "The pair energy reaches well beyond its cutoff of {:g}, where it is ignored. Raise the "
+    "cutoff, bound the parameter that sets the range, or pass check_cutoff=False if it is meant."
+)
+
+
+class Numbers(NamedTuple):
+    """An integrator's constants. They reach the kernel as data, so a sweep compiles it once."""
+
+    dt: Any
+    gamma: Any
+    rotational_gamma: Any
+    kT: Any
+    """None if the temperature is a function."""
+
+
+@dataclass(frozen=True, eq=False)
+class Simulator:
+    """The checked arguments of `langevin`, `brownian` or `nve`."""
+
+    interaction: Interaction
+    n: int
+    box: tuple[float, ...]
+    numbers: Numbers
+    temperature: Callable[[Params, jax.Array], Any] | None
+    schedule: Callable[[Params, jax.Array], Params]
+    mass: Any
+    inertia: Any
+    """None for points."""
+    positions: Callable[[jax.Array], Any]
+    orientations: Callable[[jax.Array], Any]
+    overdamped: bool
+    noisy: bool
+
+    def dynamics(self) -> Dynamics:
+        return Dynamics(
+            self.init,
+            lambda params, state: self.advance(params, state, 1),
+            advance=self.advance,
+            faults=self.faults,
+            cautions=self.cautions,
+        )
+
+    def init(self, key: jax.Array, params: Params) -> Particles:
+        with jax.ensure_compile_time_eval():
+            at_start = self.schedule(params, jnp.zeros(()))
+        for term in interactions.terms_of(self.interaction):
+            probes.check_symmetry(term, at_start, len(self.box))
+        state: Particles = self._compiled_init(key, params)
+        return state
+
+    def advance(self, params: Params, state: Particles, steps: int) -> Particles:
+        if state.position.shape != (self.n, len(self.box)):
+            raise ValueError(
+                f"The state's position has shape {list(state.position.shape)}, but this system is "
+                f"one replica of shape {[self.n, len(self.box)]}. Use jax.vmap for several."
+            )
+        if steps < 0:
+            raise ValueError(f"steps must be 0 or more; got {steps}.")
+        moved: Particles = self._compiled_advance(self.numbers, params, state, steps)
+        return moved
+
+    def faults(self, params: Params, state: Particles) -> Flags:
+        runaway = jnp.any(jnp.abs(state.position) > 1e4 * state.box)
+        if state.momentum is not None:
+            stride = jnp.abs(state.momentum) * self.numbers.dt / state.mass[..., None]
+            runaway |= jnp.any(stride > state.box / 2)
+        return {
+            interactions.OVERFLOW: state.overflowed,
+            _RUNAWAY: runaway,
+            _SMALL_BOX: interactions.too_small(self.interaction, state.box),
+        }
+
+    def cautions(self, params: Params) -> Flags:
+        start = jnp.zeros(())
+        at_start, kT = self.schedule(params, start), self._kT(self.numbers, params, start)
+        flags: dict[str, Any] = {}
+        for term in interactions.terms_of(self.interaction):
+            if term.check_cutoff:
+                sentence = _OUTGROWN.format(term.cutoff)
+                outgrown = probes.outgrows_cutoff(term, at_start, len(self.box), kT)
+                flags[sentence] = flags.get(sentence, False) | outgrown
+        return flags
+
+    @cached_property
+    def _compiled_init(self) -> Callable[..., Any]:
+        return jax.jit(self._init)
+
+    @cached_property
+    def _compiled_advance(self) -> Callable[..., Any]:
+        return jax.jit(self._advance, static_argnums=3)
+
+    def _kT(self, numbers: Numbers, params: Params, time: jax.Array) -> jax.Array:
+        kT = numbers.kT if self.temperature is None else self.temperature(params, time)
+        if jnp.ndim(kT):
+            raise ValueError(f"kT(params, time) must return one number; got shape {jnp.shape(kT)}.")
+        return jnp.asarray(kT, time.dtype)
+
+    def _init(self, key: jax.Array, params: Params) -> Particles:
+        place, turn, push, spin, noise = jax.random.split(key, 5)
+        shape, time = (self.n, len(self.box)), jnp.zeros((), float)
+        position = jnp.asarray(self.positions(place), float)
+        if position.shape != shape:
+            raise ValueError(
+                f"positions must have shape {list(shape)}; got {list(position.shape)}."
+            )
+        mass, kT = jnp.asarray(self.mass, float), self._kT(self.numbers, params, time)
+
+        def thermal(key: jax.Array, inertia: jax.Array, shape: tuple[int, ...]) -> Any:
+            spread = jnp.sqrt(inertia) * jnp.sqrt(kT)
+            return None if self.overdamped else spread * jax.random.normal(key, shape)
+
+        orientation = inertia = angular_momentum = None
+        if self.inertia is not None:
+            given = self.orientations(turn)
+            orientation = interactions.checked_orientation("orientations", given, position)
+            inertia = jnp.asarray(self.inertia, float)
+            angular_momentum = thermal(spin, inertia, shape if shape[1] == 3 else shape[:1])
+        return Particles(
+            position,
+            orientation,
+            thermal(push, mass[..., None], shape),
+            angular_momentum,
+            mass,
+            inertia,
+            jnp.asarray(self.box, float),
+            time,
+            jax.random.bits(noise, (2,), jnp.uint32),
+            jnp.zeros((), jnp.uint32),
+            jnp.zeros((), bool),
+        )
+
+    def _advance(self, numbers: Numbers, params: Params, state: Particles, steps: int) -> Particles:
+        # Scans need types that hold still, and a user may have replaced a field with a list or so.
+        dtype = jnp.result_type(state.position, jnp.float32)
+        state = jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, state)
+        numbers = jax.tree.map(lambda x: jnp.asarray(x, dtype), numbers)
+        pieces, rest = divmod(steps, _LONGEST_CALL)
+        if pieces:
+            state, _ = lax.scan(
+                lambda state, _: (self._run(numbers, params, state, _LONGEST_CALL), None),
+                state,
+                length=pieces,
+            )
+        return self._run(numbers, params, state, rest) if rest else state
+
+    def _run(self, numbers: Numbers, params: Params, state: Particles, steps: int) -> Particles:
+        dimension, dt = len(self.box), numbers.dt
+        coordinates, momenta = _pack(state)
+        turning = coordinates.shape[1] - dimension
+        noise_size = self.noisy * (dimension + min(turning, 3))
+        # What differs between particles travels with them; the rest is the same in every lane.
+        inertias: dict[str, Any] = {
+            "mass": (state.mass, 0),
+            "inertia": (state.inertia, int(dimension == 3)),
+        }
+        own = {
+            name: value.reshape(self.n, -1)
+            for name, (value, rank) in inertias.items()
+            if value is not None and value.ndim > rank
+        }
+
+        def move(stage: Any, q: Any, p: Any, attributes: Any, noise: Any) -> Any:
+            ends = np.cumsum([columns.shape[1] for columns in own.values()], dtype=int)
+            found = dict(zip(own, jnp.split(attributes, ends), strict=False))
+            mass, inertia = (found.get(name, value) for name, (value, _) in inertias.items())
+            kT = self._kT(numbers, params, state.time + (stage + 0.5).astype(dt.dtype) * dt)
+            rule = moves.overdamped if self.overdamped else moves.inertial
+            (x, turn), (momentum, spin), noises = (jnp.split(y, [dimension]) for y in (q, p, noise))
+            x, momentum = rule(moves.Body(x, momentum, mass, numbers.gamma, noises[0]), dt, kT)
+            if turning:
+                spin = rotation.to_angular_momentum(turn, spin) if turning == 4 else spin
+                body = moves.Body(turn, spin, inertia, numbers.rotational_gamma, noises[1])
+                turn, spin = rule(body, dt, kT)
+            if turning == 4:
+                turn = rotation.normalized(turn)
+                spin = rotation.to_conjugate_momentum(turn, spin)
+            return jnp.concatenate([x, turn]), jnp.concatenate([momentum, spin])
+
+        system = interactions.build_system(
+            self.interaction,
+            lambda stage: self.schedule(params, state.time + stage.astype(dt.dtype) * dt),
+            coordinates,
+            state.box,
+            list(own.values()),
+        )
+        sizes = coordinates.shape[1], coordinates.shape[1], system.attributes.shape[1], noise_size
+        rows = (jax.ShapeDtypeStruct((size,), dt.dtype) for size in sizes)
+        kicks = (
+            jnp.array([1, 1, 0], dt.dtype) if self.overdamped else jnp.stack([dt / 2, dt, dt / 2])
+        )
+        traced = kernels.Traced.of(move, np.int32(0), *rows)
+        run = kernels.Run(
+            system, momenta, traced, -kicks, state.key, state.clock, steps, noise_size
+        )
+        coordinates, momenta, overflowed = kernels.integrate(run)
+        return _unpack(state, coordinates, momenta).replace(
+            time=state.time + steps * dt,
+            clock=state.clock + steps,
+            overflowed=state.overflowed | overflowed,
+        )
+
+
+def _pack(state: Particles) -> tuple[jax.Array, jax.Array]:
+    """Each particle's coordinates, and the momenta conjugate to them."""
+    turn, spin = state.orientation, state.angular_momentum
+    coordinates = jnp.column_stack([x for x in (state.position, turn) if x is not None])
+    if state.momentum is None:
+        return coordinates, jnp.zeros_like(coordinates)
+    if turn is not None and spin is not None and turn.ndim == 2:
+        spin = rotation.to_conjugate_momentum(turn, spin)
+    return coordinates, jnp.column_stack([x for x in (state.momentum, spin) if x is not None])
+
+
+def _unpack(state: Particles, coordinates: jax.Array, momenta: jax.Array) -> Particles:
+    dimension = len(state.box)
+    (position, turn), (momentum, spin) = (
+        jnp.split(x, [dimension], 1) for x in (coordinates, momenta)
+    )
+    if state.orientation is not None:
+        spin = rotation.to_angular_momentum(turn, spin) if dimension == 3 else spin[:, 0]
+        state = state.replace(orientation=turn.reshape(state.orientation.shape))
+    return state.replace(
+        position=position,
+        momentum=None if state.momentum is None else momentum,
+        angular_momentum=None if state.angular_momentum is None else spin,
+    )

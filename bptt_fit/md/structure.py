@@ -1,0 +1,102 @@
+"""How particles lie together: g(r), coordination and clusters."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from bptt_fit.kernels.neighbors import largest_of_replicas
+from bptt_fit.md import arguments
+from bptt_fit.md.neighborhood import bonded, geometry, periodic_neighborhood
+from bptt_fit.trees import is_traced
+from bptt_fit.types import State
+
+_TAIL = 5  # widths, where the Gaussian is below 4e-6
+_PARTICLES_AT_ONCE = 128
+
+
+def radial_distribution(
+    state: State, r: ArrayLike, width: float, *, max_neighbors: int = 256
+) -> jax.Array:
+    """g at the distances `r` `[k]`, smoothed by a Gaussian whose standard deviation is `width`.
+
+    Pairs are normalised by N²/2V. The largest `r` plus five widths must fit in half of the box.
+    """
+    arguments.scalar("width", width)
+    distances: Any = r if is_traced(r) else np.asarray(r)
+    if distances.ndim != 1:
+        raise ValueError(f"r must be a vector of distances; got shape {list(distances.shape)}.")
+    position, box = geometry(state)
+    n, dimension = position.shape
+    near = periodic_neighborhood(state, distances.max() + _TAIL * width, max_neighbors)
+    shell = 2 * (dimension - 1) * math.pi * jnp.maximum(near.r, width) ** (dimension - 1)
+    grid = jnp.asarray(distances, position.dtype)[:, None]
+
+    @jax.checkpoint
+    def around(neighbors: tuple[jax.Array, jax.Array]) -> jax.Array:
+        separation, weight = neighbors
+        return jnp.sum(weight * jnp.exp(-0.5 * ((grid - separation) / width) ** 2), 1)
+
+    counts = lax.map(around, (near.r, near.present / shell), batch_size=min(n, _PARTICLES_AT_ONCE))
+    return near.sound * counts.sum(0) * (box.prod() / n / n / (width * math.sqrt(2 * math.pi)))
+
+
+def coordination(
+    state: State,
+    cutoff: float,
+    *,
+    width: float | None = None,
+    per_particle: bool = False,
+    max_neighbors: int = 96,
+) -> jax.Array:
+    """The mean number of neighbours within `cutoff`, or with `per_particle` each one's, `[n]`.
+
+    A neighbour counts in full up to `cutoff − width`, half at `cutoff`, and not at all from
+    `cutoff + width`. By default the width is a fifth of the cutoff.
+    """
+    near, weight = bonded(state, cutoff, width, max_neighbors)
+    counts = near.sound * weight.sum(1)
+    return jnp.asarray(counts if per_particle else counts.mean())
+
+
+def cluster_size(
+    state: State, cutoff: float, *, width: float | None = None, max_neighbors: int = 96
+) -> jax.Array:
+    """The size of the cluster that a particle is in, averaged over the particles: Σ s² / N.
+
+    Bonds fade as in `coordination`, and two particles count as joined by the weakest bond of the
+    strongest path between them. So it is continuous, and exact where no bond is partly formed.
+    """
+    near, weight = bonded(state, cutoff, width, max_neighbors)
+    n = len(weight)
+    own = jnp.broadcast_to(jnp.arange(n, dtype=near.index.dtype)[:, None], weight.shape)
+    weight = jnp.where(own < near.index, weight, 0).ravel()
+    joined = _pairs_joined(n, own.ravel(), near.index.ravel(), lax.stop_gradient(weight))
+    return near.sound * (1 + 2 * jnp.sum(joined * weight) / n)
+
+
+def _pairs_joined(n: int, first: jax.Array, second: jax.Array, weight: jax.Array) -> jax.Array:
+    """Kruskal's algorithm: how many pairs each bond connects, when the strongest come first."""
+    order = jnp.argsort(-weight)
+
+    def add_bond(rank: jax.Array, forest: Any) -> Any:
+        parent, size, joined = forest
+        bond = order[rank]
+        a, b = (
+            lax.while_loop(lambda k: parent[k] != k, lambda k: parent[k], ends[bond])
+            for ends in (first, second)
+        )
+        gained = jnp.where(a == b, 0, size[a] * size[b])
+        small, large = jnp.where(size[a] < size[b], jnp.stack([a, b]), jnp.stack([b, a]))
+        size = size.at[large].add(jnp.where(a == b, 0, size[small]))
+        return parent.at[small].set(large), size, joined.at[bond].set(gained)
+
+    forest = jnp.arange(n, dtype=first.dtype), jnp.ones(n, weight.dtype), jnp.zeros_like(weight)
+    joined: jax.Array = lax.fori_loop(
+        0, largest_of_replicas(jnp.sum(weight > 0)), add_bond, forest
+    )[2]
+    return joined

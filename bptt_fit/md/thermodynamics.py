@@ -1,0 +1,43 @@
+"""Temperature and pressure."""
+
+import jax
+import jax.numpy as jnp
+
+from bptt_fit.md.interactions import Interaction, strained_energy
+from bptt_fit.md.neighborhood import geometry
+from bptt_fit.md.state import Particles
+from bptt_fit.types import Params
+
+
+def temperature(state: Particles, *, rotational: bool = False) -> jax.Array:
+    """kT from the momenta, or from the angular momenta: twice the kinetic energy of a freedom."""
+    momentum, inertia = (
+        (state.angular_momentum, state.inertia)
+        if rotational
+        else (state.momentum, state.mass[..., None])
+    )
+    if momentum is None or inertia is None:
+        raise ValueError(
+            "This state has no such momenta: points do not rotate, and Brownian particles have "
+            "none. For their pressure, pass kT."
+        )
+    geometry(state)
+    return jnp.mean(momentum**2 / inertia)
+
+
+def pressure(
+    interaction: Interaction, params: Params, state: Particles, kT: float | None = None
+) -> jax.Array:
+    """(N kT + Σ r · F / d) / V, summed over pairs and bonds, with no correction for the cutoff.
+
+    `kT` defaults to the state's own temperature; giving the thermostat's lowers the noise.
+    """
+    position, box = geometry(state)
+    n, dimension = position.shape
+    orientation = getattr(state, "orientation", None)
+    slope = jax.grad(strained_energy, 5)(
+        interaction, params, position, orientation, box, jnp.ones((), position.dtype)
+    )
+    return jnp.asarray(
+        (n * (temperature(state) if kT is None else kT) - slope / dimension) / box.prod()
+    )
