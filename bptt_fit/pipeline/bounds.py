@@ -20,7 +20,8 @@ def bounds_params(params: Params, /, **ranges: tuple[Any, Any] | None) -> tuple[
     >>> float(lower["depth"]), float(upper["depth"]), float(lower["r0"]), float(upper["r0"])
     (0.0, inf, 1.5, 1.5)
     """
-    lows, highs = {}, {}
+    lows: dict[str, Any] = {}
+    highs: dict[str, Any] = {}
     for name, span in ranges.items():
         trees.get_field(params, name)
         try:

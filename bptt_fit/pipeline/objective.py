@@ -1,6 +1,7 @@
 """The seam between the step and an update rule."""
 
 import inspect
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,7 +49,7 @@ def with_gradient(
     def jvp(primals: tuple[Params], tangents: tuple[Params]) -> tuple[jax.Array, jax.Array]:
         out, grad = value_and_grad(*primals)
         terms = jax.tree.map(lambda g, t: (g * t).sum().astype(out.dtype), grad, *tangents)
-        return out, sum(jax.tree.leaves(terms))
+        return out, jax.tree.reduce(operator.add, terms)
 
     function = jax.custom_jvp(value)
     function.defjvp(jvp)
@@ -59,15 +60,20 @@ def call_update(
     update: Callable[..., Any], grad: Params, opt_state: PyTree, params: Params, /, **extras: Any
 ) -> tuple[Params, PyTree]:
     """Call an optax update function with as much of `params` and `extras` as it takes."""
-    taken = inspect.signature(update).parameters
-    kinds = [parameter.kind for parameter in taken.values()]
-    if inspect.Parameter.VAR_KEYWORD not in kinds:
-        extras = {name: extra for name, extra in extras.items() if name in taken}
-    positional = [name for name, p in taken.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    if inspect.Parameter.VAR_POSITIONAL in kinds or (
-        positional[2:] and positional[2] not in extras
-    ):
-        return update(grad, opt_state, params, **extras)
+    signature = inspect.signature(update)
+    args: tuple[Any, ...] = (grad, opt_state, params)
+    try:
+        bound = signature.bind_partial(*args)
+    except TypeError:
+        args = grad, opt_state
+        bound = signature.bind_partial(*args)
+    taken = signature.parameters
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
     if "params" in taken:
         extras["params"] = params
-    return update(grad, opt_state, **extras)
+    keywords = {
+        name: extra
+        for name, extra in extras.items()
+        if (open_ended or name in taken) and name not in bound.arguments
+    }
+    return update(*args, **keywords)

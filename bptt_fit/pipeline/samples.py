@@ -10,9 +10,10 @@ from bptt_fit.types import Params
 
 def sample_shape(grad: Params, params: Params) -> tuple[int, ...]:
     """The extra leading axes that every leaf of `grad` has over its parameter."""
-    if jax.tree.structure(grad) != jax.tree.structure(params):
+    expected: object = jax.tree.structure(params)
+    if expected != jax.tree.structure(grad):
         raise ValueError(
-            f"The gradient must be a tree like the parameters, {jax.tree.structure(params)}, "
+            f"The gradient must be a tree like the parameters, {expected}, "
             f"but it is {jax.tree.structure(grad)}."
         )
     grads, leaves = jax.tree.leaves(grad), jax.tree.leaves(params)
