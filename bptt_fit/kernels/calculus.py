@@ -57,6 +57,8 @@ def _moving(graph: Graph, number: int) -> Sequence[tuple[int, Value]]:
     op, args, _ = graph.nodes[number]
     if op in ("floor", "trunc", "rint", "frozen", "lookup"):
         return ()
+    if op == "mul" and args[0] == args[1]:
+        return [(0, args[0])]
     return list(enumerate(args))[{"where": 2, "custom": 1}.get(op, 0) :]
 
 
@@ -77,7 +79,7 @@ def _slope(g: Graph, number: int, position: int) -> Value:
         case "add":
             return ONE
         case "mul":
-            return other
+            return g.scale(2.0, x) if x == other else other
         case "reciprocal":
             return g.scale(-1.0, g.mul(y, y))
         case "divide":

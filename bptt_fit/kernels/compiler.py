@@ -23,6 +23,7 @@ _HEADERS = Path(__file__).parent / "cpp"
 _FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w"),
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math"),
+    "-fno-tree-ter",  # GCC would undo the interleaving of vectors; Clang ignores it
     "-march=native" if platform.machine() == "x86_64" else "-mcpu=native",
 )
 

@@ -19,7 +19,11 @@ _COST_WORTH_FILTERING = 160
 _CHEAP = {"input", "add", "mul", "where", "abs", "max", "min", "floor", "trunc", "rint", "lookup"}
 _COST_OF_A_FUNCTION = 10
 
-_ROWS = {Side.OWN: "own", Side.FIRST: "Firsts{pair}", Side.SECOND: "Seconds{pair}"}
+_ROWS = {
+    Side.OWN: "own#",
+    Side.FIRST: "Firsts{reread(pair#)}",
+    Side.SECOND: "Seconds{reread(pair#)}",
+}
 
 
 def source(routine: Routine) -> str:
@@ -39,17 +43,17 @@ def source(routine: Routine) -> str:
     first_pass = []
     filtered = routine.beyond_cutoff is not None and cost > _COST_WORTH_FILTERING
     if filtered:
-        sieve = _Loop(routine, setup, [])
+        sieve = _Loop(routine, setup, [], copies=2)
         sieve.start(check_cutoff=True)
-        sieve.lines.append("kept = append(call.scratch, kept, pair, live);")
+        sieve.lines.append("kept = append(call.scratch, kept, pair#, live#);")
         first_pass = [
             "uint32_t kept = 0;",
             *sieve.text(),
-            "for (int lane = 0; lane < kLanes; ++lane) call.scratch[kept + lane] = {0, 0};",
+            "for (int lane = 0; lane < kMostLanes; ++lane) call.scratch[kept + lane] = {0, 0};",
             "pairs = call.scratch;",
             "count = kept;",
         ]
-    loop = _Loop(routine, setup, routine.results)
+    loop = _Loop(routine, setup, routine.results, copies=_copies(cost))
     loop.start(check_cutoff=routine.beyond_cutoff is not None and not filtered)
     loop.write_columns()
     after = loop.write_sums()
@@ -61,6 +65,11 @@ def source(routine: Routine) -> str:
     )
 
 
+def _copies(cost: int) -> int:
+    """How many vectors go through the loop side by side. Long programs lack the registers."""
+    return 4 if cost <= 120 else 2 if cost <= 300 else 1
+
+
 def _number(x: float) -> str:
     if math.isfinite(x):
         return f"real({x!r})"
@@ -70,7 +79,10 @@ def _number(x: float) -> str:
 class _Loop:
     """One loop over the lanes. What is the same in all lanes goes to `setup`, ahead of it."""
 
-    def __init__(self, routine: Routine, setup: dict[str, str], results: Iterable[Value]) -> None:
+    def __init__(
+        self, routine: Routine, setup: dict[str, str], results: Iterable[Value], copies: int
+    ) -> None:
+        self._copies = copies
         self.lines: list[str] = []
         self._routine, self._graph, self._setup = routine, routine.graph, setup
         self._names: dict[str, str] = {}
@@ -84,22 +96,31 @@ class _Loop:
         }
 
     def text(self) -> list[str]:
-        loop = "for (uint32_t at = 0; at < count; at += kLanes) {"
-        return [loop, *(f"  {line}" for line in self.lines), "}"]
+        """The loop. Each line is repeated for several vectors, with their number in place of `#`.
+
+        One pair's arithmetic is a long chain, and a core looks too little ahead to overlap two
+        turns of the loop by itself.
+        """
+        lines = ["const uint32_t at# = start + # * kLanes;", *self.lines]
+        return [
+            f"for (uint32_t start = 0; start < count; start += {self._copies} * kLanes) {{",
+            *(f"  {line}".replace("#", str(k)) for line in lines for k in range(self._copies)),
+            "}",
+        ]
 
     def start(self, *, check_cutoff: bool) -> None:
         """Finds the lanes that count, and computes the results."""
-        routine, live = self._routine, "first_lanes(count - at)"
+        routine, live = self._routine, "first_lanes(count - at#)"
         self.lines.append(
-            "const Pair* const pair = pairs + at;"
+            "const Pair* const pair# = pairs + at#;"
             if routine.over_pairs
-            else f"const Consecutive<{routine.width}> own{{call.first + at}};"
+            else f"const Consecutive<{routine.width}> own#{{call.first + at#}};"
         )
         if check_cutoff and routine.beyond_cutoff:
             square, limit = routine.beyond_cutoff
             self._define(self._graph.needed_for([square]))
             live += f" & ~({self._value(square)} >= {_number(limit)})"
-        self.lines.append(f"const Mask live = {live};")
+        self.lines.append(f"const Mask live# = {live};")
         self._define(self._pending)
 
     def write_columns(self) -> None:
@@ -110,14 +131,14 @@ class _Loop:
             target = f"rows{rows:d} + {index}"
             if side is Side.OWN:
                 block = ", ".join(map(self._value, values))
-                self.lines.append(f"scatter({target}, own, {{{{{block}}}}});")
+                self.lines.append(f"scatter({target}, own#, {{{{{block}}}}});")
                 continue
             first, second = (blocks[Column(rows, s, index)] for s in (Side.FIRST, Side.SECOND))
             opposite = second == [self._graph.scale(-1.0, value) for value in first]
             if set(values) == {ZERO} or (opposite and side is Side.FIRST):
                 continue
             call = (
-                f"scatter_opposite({target}, pair"
+                f"scatter_opposite({target}, reread(pair#)"
                 if opposite
                 else f"scatter_add({target}, {_ROWS[side]}"
             )
@@ -144,12 +165,12 @@ class _Loop:
         reports = []
         for k, (target, value) in enumerate(sums.items()):
             self._setup[f"sum{k}"] = "V{}"
-            self.lines.append(f"sum{k} += masked(live, {self._value(Value(1.0, value.node))});")
-            reports.append(f"{target} += {_number(value.factor)} * sum_lanes(sum{k});")
+            self.lines.append(f"sum{k} += masked(live#, {self._value(value)});")
+            reports.append(f"{target} += sum_lanes(sum{k});")
         return reports
 
     def _masked_block(self, values: Iterable[Value]) -> str:
-        columns = ("V{}" if v == ZERO else f"masked(live, {self._value(v)})" for v in values)
+        columns = ("V{}" if v == ZERO else f"masked(live#, {self._value(v)})" for v in values)
         return f"{{{{{', '.join(columns)}}}}}"
 
     def _define(self, numbers: Iterable[int]) -> None:
@@ -160,28 +181,19 @@ class _Loop:
                 if self._graph.is_uniform[number]:
                     self._setup[f"v{number}"] = expression
                 else:
-                    self.lines.append(f"const V v{number} = {expression};")
+                    self.lines.append(f"const V v{number}_# = {expression};")
 
     def _once(self, expression: str) -> str:
         if expression not in self._names:
-            self._names[expression] = f"t{len(self._names)}"
+            self._names[expression] = f"t{len(self._names)}_#"
             self.lines.append(f"const auto {self._names[expression]} = {expression};")
         return self._names[expression]
 
     def _value(self, value: Value) -> str:
         if value.is_constant:
             return f"splat({_number(value.factor)})"
-        if abs(value.factor) == 1:
-            return f"v{value.node}" if value.factor > 0 else f"(-v{value.node})"
-        op, args, _ = self._graph.nodes[value.node]
-        if op == "mul" and not self._graph.is_uniform[value.node]:
-            for uniform, other in (args, args[::-1]):
-                if self._graph.is_uniform[uniform.node] and not uniform.is_constant:
-                    # The factor joins the uniform number, ahead of the loop.
-                    name = f"k{len(self._setup)}"
-                    self._setup[name] = f"{_number(value.factor)} * {self._value(uniform)}"
-                    return f"({name} * {self._value(other)})"
-        return f"({_number(value.factor)} * v{value.node})"
+        name = f"v{value.node}" if self._graph.is_uniform[value.node] else f"v{value.node}_#"
+        return name if value.factor > 0 else f"(-{name})"
 
     def _expression(self, number: int) -> str:
         op, args, tag = self._graph.nodes[number]
@@ -209,11 +221,11 @@ class _Loop:
 
     def _input(self, tag: object) -> str:
         if isinstance(tag, Noise):
-            draw = f"normals(call, call.first + at, {tag.number // 2}, {(tag.size + 1) // 2})"
+            draw = f"normals(call, call.first + at#, {tag.number // 2}, {(tag.size + 1) // 2})"
             return f"{self._once(draw)}.value[{tag.number % 2}]"
         if not isinstance(tag, Column):
             assert tag == PAIR_NUMBER
-            return "lane_numbers() + real(call.first + at)"
+            return "lane_numbers() + real(call.first + at#)"
         block, column = divmod(tag.index_in_row, BLOCK)
         data = f"rows{tag.rows:d} + {block * BLOCK}"
         if tag.side is not Side.DIFFERENCE:
@@ -221,7 +233,7 @@ class _Loop:
         sides = (Side.SECOND, Side.FIRST)
         if all((tag.rows, side, block) in self._loaded for side in sides):
             return " - ".join(self._input(tag._replace(side=side)) for side in sides)
-        return f"{self._once(f'gather_difference({data}, pair)')}.column[{column}]"
+        return f"{self._once(f'gather_difference({data}, reread(pair#))')}.column[{column}]"
 
     def _indexed(self, index: Value) -> str:
         return self._once(f"Indexed({self._value(index)})")

@@ -1,8 +1,7 @@
 """Straight-line scalar programs, simplified as they are built.
 
 There is one type, the kernel's real. Integers are whole reals and booleans are 0 or 1. Equal
-expressions are one node, and constant factors ride beside the nodes, so that signs and scales
-cost nothing until a sum needs them.
+expressions are one node, and signs ride beside the nodes, where they cost nothing.
 """
 
 import math
@@ -14,7 +13,7 @@ import numpy as np
 
 MAX_NODES = 60_000
 
-# A factor beyond this is multiplied in at once, or products of factors could leave float32's range.
+# Constant factors in a row are merged up to this size; past it, they could leave float32's range.
 _LARGEST_FACTOR = 2.0**20
 
 _COMPARISONS = {"<": np.less, "<=": np.less_equal, "==": np.equal}
@@ -52,7 +51,7 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """`factor` times a node. Node 0 is the number one."""
+    """`factor` times a node: any number times node 0, which is one, or ±1 times another."""
 
     factor: float
     node: int = 0
@@ -105,9 +104,15 @@ class Graph:
             return Value(product if factor and value.factor else 0.0)
         if factor == 0:
             return ZERO
-        if 1 / _LARGEST_FACTOR <= abs(product) <= _LARGEST_FACTOR:
+        if abs(product) == 1:
             return Value(product, value.node)
-        return self.node("mul", (Value(factor), value))
+        op, args, _ = self.nodes[value.node]
+        if op == "mul" and args[0].is_constant:
+            merged = product * args[0].factor
+            if 1 / _LARGEST_FACTOR <= abs(merged) <= _LARGEST_FACTOR:
+                return self.scale(merged, args[1])
+        scaled = self.node("mul", (Value(abs(product)), Value(1.0, value.node)))
+        return Value(math.copysign(1.0, product), scaled.node)
 
     def add(self, a: Value, b: Value) -> Value:
         if a == ZERO or b == ZERO:
@@ -116,10 +121,8 @@ class Graph:
             return self.scale(a.factor + b.factor, Value(1.0, a.node))
         if a.node < b.node:
             a, b = b, a
-        # Only exact rescalings: the sum may be an index, or meet a comparison.
-        common = a.factor if abs(a.factor) == abs(b.factor) else math.copysign(1.0, a.factor)
-        terms = Value(a.factor / common, a.node), Value(b.factor / common, b.node)
-        return Value(common, self.node("add", terms).node)
+        terms = Value(1.0, a.node), Value(b.factor * a.factor, b.node)
+        return Value(a.factor, self.node("add", terms).node)
 
     def sub(self, a: Value, b: Value) -> Value:
         return self.add(a, self.scale(-1.0, b))
@@ -141,7 +144,7 @@ class Graph:
     def reciprocal(self, a: Value) -> Value:
         if a.is_constant:
             return self.call("reciprocal", a)
-        return self.scale(1 / a.factor, self.call("reciprocal", Value(1.0, a.node)))
+        return self.scale(a.factor, self.call("reciprocal", Value(1.0, a.node)))
 
     def div(self, a: Value, b: Value) -> Value:
         """Through the reciprocal, which the derivatives and other quotients then share."""
@@ -170,12 +173,7 @@ class Graph:
             return yes if _COMPARISONS[comparison](left.factor, right.factor) else no
         if yes == no:
             return yes
-        common = 1.0
-        if no == ZERO and not yes.is_constant:
-            common, yes = yes.factor, Value(1.0, yes.node)
-        elif yes == ZERO and not no.is_constant:
-            common, no = no.factor, Value(1.0, no.node)
-        return Value(common, self.node("where", (left, right, yes, no), comparison).node)
+        return self.node("where", (left, right, yes, no), comparison)
 
     def select(self, condition: Value, yes: Value, no: Value) -> Value:
         """`yes` where the boolean `condition` is 1."""

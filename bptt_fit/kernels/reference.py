@@ -21,7 +21,7 @@ from bptt_fit.kernels.system import Run, System, Term, minimum_image
 _SKIN = 0.12  # of the cutoff
 
 # Where a masked pair is put, in cutoffs: in range, and on no axis or plane of symmetry.
-_HARMLESS = np.array([0.48, 0.54, 0.3])
+_HARMLESS = (0.48, 0.54, 0.3)
 
 
 @dataclass(frozen=True)
@@ -83,19 +83,25 @@ def _chunk_energy(
 ) -> jax.Array:
     term, dimension = system.terms[index], system.box.size
     first, second, number, live = chunk
+    # Whole rows are gathered, and then split into one long array a column: arithmetic along a short
+    # last axis wastes most of a vector unit or a warp.
     rows = jnp.concatenate([q, system.attributes], axis=1)
-    row_i, row_j = (rows.at[k].get(mode="promise_in_bounds") for k in (first, second))
+    row_i, row_j = (list(jnp.unstack(_take(rows, k), axis=1)) for k in (first, second))
+    dr = [minimum_image(row_j[k] - row_i[k], system.box[k]) for k in range(dimension)]
+    if term.cutoff is not None:
+        # Masked on both sides of the energy, or 0 × NaN would reach the derivatives.
+        live &= ~(sum(x * x for x in dr) >= term.cutoff**2)
+        dr = [jnp.where(live, x, term.cutoff * _HARMLESS[k]) for k, x in enumerate(dr)]
+        row_i, row_j = (
+            [jnp.where(live, x, lax.stop_gradient(x)) for x in row] for row in (row_i, row_j)
+        )
+    lanes = (jnp.stack(x, 1) for x in (dr, row_i, row_j))
+    (energies,) = jax.vmap(partial(term.energy, stage))(*lanes, number.astype(q.dtype))
+    return jnp.sum(jnp.where(live, energies, 0))
 
-    def one_pair(row_i: jax.Array, row_j: jax.Array, number: jax.Array, live: jax.Array) -> Any:
-        dr = minimum_image(row_j[:dimension] - row_i[:dimension], system.box)
-        if term.cutoff is not None:
-            # Masked on both sides of the energy, or 0 × NaN would reach the derivatives.
-            live &= ~(jnp.sum(dr * dr) >= term.cutoff**2)
-            dr = jnp.where(live, dr, (term.cutoff * _HARMLESS[:dimension]).astype(dr.dtype))
-            row_i, row_j = (jnp.where(live, x, lax.stop_gradient(x)) for x in (row_i, row_j))
-        return jnp.where(live, term.energy(stage, dr, row_i, row_j, number)[0], 0)
 
-    return jnp.sum(jax.vmap(one_pair)(row_i, row_j, number.astype(q.dtype), live))
+def _take(rows: jax.Array, indices: jax.Array) -> jax.Array:
+    return rows.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _summed(function: Callable[..., Any], zero: Any, lists: list[_Listed], layout: Layout) -> Any:
@@ -209,6 +215,7 @@ def _run_adjoint(layout: Layout, varied: Varied, tape: Arrays, cotangents: Array
 
     lists = [_start(run.system, term, layout) for term in run.system.terms]
     end = *cotangents[:2], [jnp.zeros_like(x) for x in values], lists, jnp.array(False)
+    start: Any
     start, _ = lax.scan(one_stage, end, (_stages(run), tape[0]), reverse=True)
     bars, overflowed = start[:3], start[4]
     return [jnp.where(overflowed, jnp.nan, x) for x in jax.vjp(starting, values)[1](bars)[0]]

@@ -5,12 +5,13 @@ there, and it is done once a run (or once a stage, if it depends on the stage), 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from bptt_fit.kernels.graph import UnsupportedError
@@ -65,15 +66,22 @@ class Uniforms:
         self._real = real
         self._literals: dict[Uniform, Any] = {}
         self._recipe: list[tuple[core.JaxprEqn, Sequence[Uniform], Sequence[Uniform]]] = []
+        self._known: dict[Hashable, list[Uniform]] = {}
         self._slots: dict[Uniform, Slot] = {}
         self._sizes = [0, 0]
 
     def literal(self, value: Any, aval: Any) -> Uniform:
-        uniform = Uniform(aval)
-        self._literals[uniform] = value
-        return uniform
+        key = (aval, value.tobytes() if isinstance(value, np.ndarray) else id(value))
+        if key not in self._known:
+            self._known[key] = [Uniform(aval)]
+            self._literals[self._known[key][0]] = value
+        return self._known[key][0]
 
     def record(self, eqn: core.JaxprEqn, inputs: Sequence[Uniform]) -> list[Uniform]:
+        """The equation's outputs. Equal work gives the same outputs, which then share one sum."""
+        key = (eqn.primitive, tuple(eqn.params.items()), tuple(inputs))
+        if key in self._known:
+            return self._known[key]
         kind = max((uniform.kind for uniform in inputs), default=FIXED)
         wanted = any(uniform.wanted for uniform in inputs)
         avals: list[Any] = [variable.aval for variable in eqn.outvars]
@@ -81,6 +89,7 @@ class Uniforms:
             Uniform(x, kind, wanted and jnp.issubdtype(x.dtype, jnp.floating)) for x in avals
         ]
         self._recipe.append((eqn, inputs, outputs))
+        self._known[key] = outputs
         return outputs
 
     def slot(self, uniform: Uniform) -> Slot:

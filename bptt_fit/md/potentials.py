@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from bptt_fit.md.harmonics import spherical_harmonics
+from bptt_fit.md import harmonics
 
 __all__ = [
     "harmonic",
@@ -121,7 +121,8 @@ def patches(
 
     `sites` `[s, d]` lie in the body's frame; `depth` is a number or a symmetric `[s, s]` matrix.
     """
-    sites = jnp.asarray(sites)
+    sites, depth = jnp.asarray(sites), jnp.asarray(depth)
+    depth = (depth + depth.T) / 2  # so that a learned matrix stays symmetric
     gaps = (dr + sites @ frame_j)[None] - (sites @ frame_i)[:, None]
     return -jnp.sum(depth * jnp.exp(jnp.sum(gaps * gaps, -1) * (-0.5 / width**2)))
 
@@ -135,4 +136,4 @@ def harmonic_pattern(direction: ArrayLike, coefficients: ArrayLike) -> jax.Array
             "coefficients must be a vector of (l_max + 1)² numbers, such as 9 or 16; got shape "
             f"{list(coefficients.shape)}."
         )
-    return spherical_harmonics(direction, l_max) @ coefficients
+    return harmonics.series(direction, coefficients, l_max)

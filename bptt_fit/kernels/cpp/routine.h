@@ -13,8 +13,8 @@ using real = BPTT_REAL;
 
 // Rows are loaded and stored in blocks of this many numbers.
 constexpr int kBlock = 4;
-// Lists and arrays of rows are padded to a multiple of the widest vector.
-constexpr int kMostLanes = 16;
+// Lists and arrays of rows are padded to a multiple of the most that one turn of a loop takes.
+constexpr int kMostLanes = 64;
 
 // Two rows, as offsets in reals.
 struct Pair {

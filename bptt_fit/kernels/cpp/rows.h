@@ -12,6 +12,13 @@ struct Block {
   V column[kBlock];
 };
 
+// Hides where a pointer came from. The compiler would otherwise keep every lane's offsets from the
+// gather for the scatter, which means spilling them; reading them again is cheaper.
+BPTT_INLINE const Pair* reread(const Pair* pairs) {
+  asm volatile("" : "+r"(pairs));
+  return pairs;
+}
+
 // Each of these gives a lane's row, as an offset in reals.
 struct Firsts {
   const Pair* pairs;

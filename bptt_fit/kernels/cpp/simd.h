@@ -77,11 +77,11 @@ BPTT_INLINE T lane_numbers() {
   return lane_numbers<T>(std::make_index_sequence<kLanes>());
 }
 
-BPTT_INLINE Mask first_lanes(uint32_t count) { return lane_numbers() < splat(real(count)); }
+BPTT_INLINE Mask first_lanes(int32_t count) { return lane_numbers() < splat(real(count)); }
 BPTT_INLINE V select(Mask mask, V yes, V no) { return mask ? yes : no; }
 BPTT_INLINE V masked(Mask mask, V x) { return reinterpret<V>(mask & reinterpret<Mask>(x)); }
 
-BPTT_INLINE double sum_lanes(V x) {
+__attribute__((noinline)) inline double sum_lanes(V x) {
   real total = 0;
   for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
   return total;
