@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from bptt_fit.kernels import minimum_image
-from bptt_fit.kernels.neighbors import neighbor_table
+from bptt_fit.kernels.neighbors import NeighborTable, neighbor_table
 from bptt_fit.md import arguments
 from bptt_fit.trees import is_traced
 from bptt_fit.types import State
 
 WIDTH = 0.2
 """By default a bond fades between 1 − WIDTH and 1 + WIDTH cutoffs."""
+
+_SHRINK = 0.7
 
 
 class Neighborhood(NamedTuple):
@@ -25,6 +28,7 @@ class Neighborhood(NamedTuple):
     r: jax.Array
     sound: jax.Array
     """1, or NaN if neighbours were lost or a position is not finite: a factor for any result."""
+    reach: jax.Array
 
 
 def geometry(state: State) -> tuple[jax.Array, jax.Array]:
@@ -32,6 +36,7 @@ def geometry(state: State) -> tuple[jax.Array, jax.Array]:
     if getattr(state, "box", None) is None:
         raise ValueError("This observable needs state.box. Give md.from_jax_md its box=.")
     position = jnp.asarray(state.position)
+    position = position.astype(jnp.result_type(position, float))
     box = jnp.asarray(state.box, position.dtype)
     if position.ndim != 2 or box.shape != position.shape[1:]:
         raise ValueError(
@@ -41,11 +46,15 @@ def geometry(state: State) -> tuple[jax.Array, jax.Array]:
     return position, box
 
 
-def neighborhood(state: State, reach: Any, max_neighbors: int) -> Neighborhood:
-    """The nearest images of the other particles within `reach`."""
+def neighborhood(state: State, reach: Any, max_neighbors: int, tries: int = 1) -> Neighborhood:
+    """The nearest images of the other particles within `reach`.
+
+    While they do not fit and `tries` remain, the search is repeated with a shorter reach.
+    """
     arguments.count("max_neighbors", max_neighbors, arguments.MAX_PARTICLES)
     position, box = geometry(state)
-    found, most = _search(position, box, reach, max(1, min(max_neighbors, len(position) - 1)))
+    capacity = max(1, min(max_neighbors, len(position) - 1))
+    found, most = _search(position, box, reach, capacity, tries)
     if not is_traced(most) and most > max_neighbors:
         raise ValueError(
             f"A particle has {most} neighbours in range, but there is room for {max_neighbors}. "
@@ -83,12 +92,25 @@ def safe_sqrt(x: jax.Array) -> jax.Array:
     return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
 
 
-@partial(jax.jit, static_argnums=3)
-def _search(position: jax.Array, box: jax.Array, reach: Any, capacity: int) -> Any:
-    index, counts = neighbor_table(position, box, reach, capacity)
+@partial(jax.jit, static_argnums=(3, 4))
+def _search(position: jax.Array, box: jax.Array, reach: Any, capacity: int, tries: int) -> Any:
+    def attempt(carry: Any) -> Any:
+        tried, scale, _ = carry
+        scale *= jnp.where(tried > 0, _SHRINK, 1)
+        return tried + 1, scale, neighbor_table(position, box, scale * reach, capacity)
+
+    def crowded(carry: Any) -> jax.Array:
+        tried, _, table = carry
+        return jnp.asarray((tried < tries) & (table.counts.max() > capacity))
+
+    n = len(position)
+    full = NeighborTable(jnp.zeros((n, capacity), jnp.int32), jnp.full(n, capacity + 1, jnp.int32))
+    _, scale, (index, counts) = lax.while_loop(crowded, attempt, (0, jnp.ones((), box.dtype), full))
+    reach = scale * reach
     present = jnp.arange(capacity) < counts[:, None]
     dr = minimum_image(position[index] - position[:, None], box)
     dr = jnp.where(present[..., None], dr, reach * jnp.eye(len(box), dtype=dr.dtype)[0])
     lost = (counts.max() > capacity) | ~jnp.isfinite(position).all()
     sound = jnp.where(lost, jnp.nan, 1).astype(dr.dtype)
-    return Neighborhood(index, present, dr, safe_sqrt(jnp.sum(dr * dr, -1)), sound), counts.max()
+    r = safe_sqrt(jnp.sum(dr * dr, -1))
+    return Neighborhood(index, present, dr, r, sound, reach), counts.max()

@@ -20,6 +20,7 @@ from bptt_fit.types import State
 
 # In mean nearest distances. The bond is gone before √2, a square lattice's second shell.
 _FIRST_SHELL, _FADE = 1.27, 0.14
+_TRIES = 24
 
 
 def bond_order(
@@ -67,8 +68,10 @@ def _first_shell(state: State, max_neighbors: int) -> tuple[Neighborhood, jax.Ar
     n, dimension = position.shape
     # No arrangement keeps particles further apart than close packing does.
     close_packed = (box.prod() / n * (2 / 3**0.5 if dimension == 2 else 2**0.5)) ** (1 / dimension)
-    near = neighborhood(state, (_FIRST_SHELL + _FADE) * close_packed, max_neighbors)
-    nearest = jnp.minimum(near.r.min(1).mean(), close_packed)
+    # A droplet in a large box is far denser than that, and needs a shorter reach.
+    near = neighborhood(state, (_FIRST_SHELL + _FADE) * close_packed, max_neighbors, _TRIES)
+    furthest = near.reach / (_FIRST_SHELL + _FADE)
+    nearest = jnp.clip(near.r.min(1).mean(), 1e-6 * furthest, furthest)
     return near, near.present * bond_weight(near.r, _FIRST_SHELL * nearest, _FADE * nearest)
 
 
@@ -77,8 +80,10 @@ def nematic_order(state: State, axis: int = -1) -> jax.Array:
 
     It is 1 for aligned bodies and near 0 for random ones.
     """
-    u = frames_of(state, "nematic_order")[:, axis]
-    n, dimension = u.shape
+    frames = frames_of(state, "nematic_order")
+    n, dimension, _ = frames.shape
+    arguments.count("axis", axis, dimension - 1, least=-dimension)
+    u = frames[:, axis]
     tensor = (dimension * u.T @ u / n - jnp.eye(dimension, dtype=u.dtype)) / (dimension - 1)
     # With the director held still the first derivative is exact, and finite at equal eigenvalues.
     director = jnp.linalg.eigh(jax.lax.stop_gradient(tensor))[1][:, -1]

@@ -14,7 +14,7 @@ def temperature(state: Particles, *, rotational: bool = False) -> jax.Array:
     momentum, inertia = (
         (state.angular_momentum, state.inertia)
         if rotational
-        else (state.momentum, state.mass[..., None])
+        else (state.momentum, jnp.reshape(state.mass, (-1, 1)))
     )
     if momentum is None or inertia is None:
         raise ValueError(
