@@ -12,6 +12,7 @@ from bptt_fit.types import PyTree
 MAX_PARTICLES = 4_000_000
 MAX_BONDS = 16_000_000
 MAX_COLUMNS = 64
+MAX_STEPS = 2**31 - 1
 
 # Integers travel through the kernel as reals.
 _LARGEST_INTEGER = 2**24
@@ -34,9 +35,16 @@ def scalar(name: str, value: Any, *, or_zero: bool = False) -> None:
         raise ValueError(f"{name} must be one number; got shape {np.shape(value)}.")
 
 
-def count(name: str, value: Any, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
-        raise ValueError(f"{name} must be an integer from 1 to {most:,}; got {value!r}.")
+def count(name: str, value: Any, most: int, least: int = 1) -> None:
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not whole or not least <= int(value) <= most:
+        raise ValueError(f"{name} must be an integer from {least} to {most:,}; got {value!r}.")
+
+
+def known(name: str, value: Any, cure: str) -> None:
+    """Refuse a value that sizes the program, but is known only when it runs."""
+    if is_traced(*jax.tree.leaves(value)):
+        raise ValueError(f"{name} must be a constant, but JAX is tracing it. {cure}")
 
 
 def box(sides: Any) -> None:
@@ -48,15 +56,19 @@ def box(sides: Any) -> None:
 
 
 def fits_box(name: str, reach: Any, sides: Any) -> None:
-    if not is_traced(reach, sides) and reach > np.min(sides) / 2 * (1 + 1e-6):
+    if is_traced(reach, sides):
+        return
+    # In NumPy throughout: under `jit`, arithmetic on even a constant JAX array is traced.
+    reach, shortest = float(reach), np.asarray(sides).min()
+    if reach > shortest / 2 * (1 + 1e-6):
         raise ValueError(
-            f"{name}, {float(reach):g}, is more than half of the box's shortest side, "
-            f"{np.min(sides):g}, so pairs would be missed. Shorten it or enlarge the box."
+            f"{name}, {reach:g}, is more than half of the box's shortest side, "
+            f"{shortest:g}, so pairs would be missed. Shorten it or enlarge the box."
         )
 
 
 def table(name: str, data: PyTree) -> PyTree:
-    """`data` as a tree of arrays with one row an item. A list counts as an array."""
+    """`data` as a tree of arrays with one row an item. A list or a tuple of numbers is one."""
 
     def checked(leaf: Any) -> Any:
         array = leaf if is_traced(leaf) else np.asarray(leaf)
@@ -70,7 +82,11 @@ def table(name: str, data: PyTree) -> PyTree:
             raise ValueError(f"The integers in {name} must be at most {_LARGEST_INTEGER:,}.")
         return array
 
-    return jax.tree.map(checked, data, is_leaf=lambda node: isinstance(node, list))
+    def is_column(node: Any) -> bool:
+        numbers = isinstance(node, tuple) and all(np.isscalar(x) for x in node)
+        return numbers or isinstance(node, list)
+
+    return jax.tree.map(checked, data, is_leaf=is_column)
 
 
 def rows(name: str, data: PyTree, expected: int, items: str) -> None:

@@ -128,7 +128,10 @@ def _dynamics(
     *,
     overdamped: bool,
 ) -> Dynamics:
+    arguments.known("box", box, "To vary it, use state.replace(box=...).")
     interactions.check_sizes(interaction, n, box)
+    if schedule is not None and not callable(schedule):
+        raise TypeError(f"schedule must be a function (params, time) -> params; got {schedule!r}.")
     arguments.scalar("dt", dt)
     if not callable(kT):
         arguments.scalar("kT", kT, or_zero=True)

@@ -76,6 +76,7 @@ def _pairs(
     max_neighbors: int,
     check_cutoff: bool,
 ) -> "Interaction":
+    arguments.known("cutoff", cutoff, "To learn a range, use md.potentials.smooth_cutoff below it.")
     arguments.scalar("cutoff", cutoff)
     arguments.count("max_neighbors", max_neighbors, arguments.MAX_PARTICLES)
     data = arguments.table("per_particle", per_particle)
@@ -137,8 +138,6 @@ class Interaction:
     def __post_init__(self) -> None:
         if self.backend not in get_args(Backend):
             raise ValueError(f"backend must be one of {get_args(Backend)}; got {self.backend!r}.")
-        if not all(callable(term.fn) for term in self._terms):
-            raise TypeError("An interaction's first argument must be its energy function.")
         if (columns := sum(term.columns for term in self._terms)) > arguments.MAX_COLUMNS:
             raise ValueError(
                 f"per_particle holds {columns} numbers a particle, and the limit is "
@@ -195,19 +194,22 @@ def is_oriented(interaction: Interaction) -> bool:
     return any(term.oriented for term in terms_of(interaction))
 
 
+def longest_cutoff(interaction: Interaction) -> float:
+    return max(term.cutoff or 0 for term in terms_of(interaction))
+
+
 def too_small(interaction: Interaction, box: jax.Array) -> jax.Array:
     """Whether a cutoff passes half of the box, for a box that is known only at run time."""
-    longest = max(term.cutoff or 0 for term in terms_of(interaction))
-    return box.min() * (1 + 1e-6) < 2 * longest
+    return box.min() * (1 + 1e-6) < 2 * longest_cutoff(interaction)
 
 
 def check_sizes(interaction: Interaction, n: int, box: Any) -> None:
     """Refuse an interaction that does not suit `n` particles in `box`."""
     arguments.count("The number of particles", n, arguments.MAX_PARTICLES)
     arguments.box(box)
+    arguments.fits_box("The cutoff", longest_cutoff(interaction), box)
     for term in terms_of(interaction):
         arguments.rows("per_particle", term.per_particle, n, "particles")
-        arguments.fits_box("The cutoff", term.cutoff or 0, box)
         if term.pairs is not None and term.pairs.max() >= n:
             raise ValueError(
                 f"A bond names particle {term.pairs.max()}, but they are numbered 0 to {n - 1}."
@@ -233,7 +235,7 @@ def strained_energy(
         turns = checked_orientation("orientation", orientation, position)
         coordinates = jnp.concatenate([position, turns.reshape(len(position), -1)], axis=1)
     for term in terms_of(interaction):
-        probes.check_symmetry(term, params, len(box))
+        probes.check(term, params, len(box))
     sides, scale = (jnp.asarray(x, position.dtype) for x in (box, scale))
     total, overflowed = interaction._evaluate(params, coordinates, sides, scale)
     if not is_traced(overflowed) and overflowed:
@@ -251,6 +253,8 @@ def checked_orientation(name: str, orientation: Any, position: jax.Array) -> jax
             f"{name} must have shape {list(expected)}: quaternions (w, x, y, z) in 3D, angles in "
             f"2D. Got {given}."
         )
+    if dimension == 3 and not is_traced(orientation) and not np.asarray(orientation).any(1).all():
+        raise ValueError(f"{name} holds a quaternion of zeros. No rotation is (1, 0, 0, 0).")
     turns = jnp.asarray(orientation, position.dtype)
     return rotation.normalized(turns) if dimension == 3 else turns
 

@@ -27,7 +27,7 @@ def inertial(body: Body, dt: jax.Array, kT: jax.Array) -> tuple[jax.Array, jax.A
     """The middle of BAOAB (Leimkuhler and Matthews 2013): drift, thermostat, drift."""
     place, momentum = _coast(body.place, body.momentum, body.inertia, dt / 2)
     if body.noise.size:
-        spread = jnp.sqrt(-jnp.expm1(-2 * body.friction * dt)) * jnp.sqrt(kT)
+        spread = _root(-jnp.expm1(-2 * body.friction * dt)) * _root(kT)
         momentum = jnp.exp(-body.friction * dt) * momentum
         momentum += spread * jnp.sqrt(body.inertia) * body.noise
     return _coast(place, momentum, body.inertia, dt / 2)
@@ -36,8 +36,18 @@ def inertial(body: Body, dt: jax.Array, kT: jax.Array) -> tuple[jax.Array, jax.A
 def overdamped(body: Body, dt: jax.Array, kT: jax.Array) -> tuple[jax.Array, jax.Array]:
     """An Euler-Maruyama step. The momentum holds the force, and is cleared for the next."""
     mobility = dt / body.friction / body.inertia
-    shift = mobility * body.momentum + jnp.sqrt(2 * kT) * jnp.sqrt(mobility) * body.noise
+    shift = mobility * body.momentum + _root(2 * kT) * jnp.sqrt(mobility) * body.noise
     return _shifted(body.place, shift), jnp.zeros_like(body.momentum)
+
+
+def thermal(noise: jax.Array, inertia: jax.Array, kT: jax.Array) -> jax.Array:
+    """Momenta from the Maxwell distribution, given standard normal numbers."""
+    return jnp.sqrt(inertia) * _root(kT) * noise
+
+
+def _root(x: jax.Array) -> jax.Array:
+    """√x, flat at 0, where a schedule that has cooled to kT = 0 would else give 0 × ∞."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
 def _shifted(place: jax.Array, shift: jax.Array) -> jax.Array:

@@ -22,10 +22,10 @@ def spread_out(key: jax.Array, n: int, box: Sequence[float]) -> jax.Array:
     """`n` positions far apart: random sites of the roomiest lattice that fits, jittered."""
     lattices = [_lattice(np.array(basis) / 2, n, np.array(box)) for basis in _BASES[len(box)]]
     sites, spacing = max(lattices, key=lambda lattice: lattice[1])
-    pick, shake = jax.random.split(key)
     jitter = (1 - _KEPT_SHARE) * spacing / (2 * math.sqrt(len(box)))
-    chosen = jax.random.choice(pick, jnp.asarray(sites), (n,), replace=False)
-    return chosen + jax.random.uniform(shake, chosen.shape, minval=-jitter, maxval=jitter)
+    # One draw serves for both the choice and the jitter: each draw is slow to compile.
+    draws = jax.random.uniform(key, (len(sites), 1 + len(box)), minval=-jitter, maxval=jitter)
+    return (sites + draws[:, 1:])[jnp.argsort(draws[:, 0])[:n]]
 
 
 def _lattice(basis: Any, n: int, box: Any) -> tuple[Any, float]:

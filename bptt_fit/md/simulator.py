@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 
 from bptt_fit import kernels
-from bptt_fit.md import interactions, moves, probes, rotation
+from bptt_fit.md import arguments, interactions, moves, probes, rotation
 from bptt_fit.md.interactions import Interaction
 from bptt_fit.md.state import Particles
+from bptt_fit.trees import shapes
 from bptt_fit.types import Dynamics, Flags, Params
 
 # A kernel call tabulates the schedule for each of its steps, so long runs are cut into pieces.
@@ -24,10 +25,7 @@ _RUNAWAY = (
     "Lower dt, or start from a state without overlaps."
 )
 _SMALL_BOX = "The state's box is less than twice the cutoff, so pairs are missed. Enlarge it."
-_OUTGROWN = (
-    "The pair energy reaches well beyond its cutoff of {:g}, where it is ignored. Raise the "
-    "cutoff, bound the parameter that sets the range, or pass check_cutoff=False if it is meant."
-)
+_NEGATIVE_KT = "kT(params, time) is below zero. Bound the parameter that sets it, or learn log kT."
 
 
 class Numbers(NamedTuple):
@@ -71,18 +69,13 @@ class Simulator:
         with jax.ensure_compile_time_eval():
             at_start = self.schedule(params, jnp.zeros(()))
         for term in interactions.terms_of(self.interaction):
-            probes.check_symmetry(term, at_start, len(self.box))
+            probes.check(term, at_start, len(self.box))
         state: Particles = self._compiled_init(key, params)
         return state
 
     def advance(self, params: Params, state: Particles, steps: int) -> Particles:
-        if state.position.shape != (self.n, len(self.box)):
-            raise ValueError(
-                f"The state's position has shape {list(state.position.shape)}, but this system is "
-                f"one replica of shape {[self.n, len(self.box)]}. Use jax.vmap for several."
-            )
-        if steps < 0:
-            raise ValueError(f"steps must be 0 or more; got {steps}.")
+        self._check(state)
+        arguments.count("steps", steps, arguments.MAX_STEPS, least=0)
         moved: Particles = self._compiled_advance(self.numbers, params, state, steps)
         return moved
 
@@ -95,6 +88,7 @@ class Simulator:
             interactions.OVERFLOW: state.overflowed,
             _RUNAWAY: runaway,
             _SMALL_BOX: interactions.too_small(self.interaction, state.box),
+            _NEGATIVE_KT: self._kT(self.numbers, params, state.time - self.numbers.dt / 2) < 0,
         }
 
     def cautions(self, params: Params) -> Flags:
@@ -102,11 +96,36 @@ class Simulator:
         at_start, kT = self.schedule(params, start), self._kT(self.numbers, params, start)
         flags: dict[str, Any] = {}
         for term in interactions.terms_of(self.interaction):
-            if term.check_cutoff:
-                sentence = _OUTGROWN.format(term.cutoff)
-                outgrown = probes.outgrows_cutoff(term, at_start, len(self.box), kT)
-                flags[sentence] = flags.get(sentence, False) | outgrown
+            for sentence, flag in probes.cautions(term, at_start, len(self.box), kT).items():
+                flags[sentence] = flags.get(sentence, False) | flag
         return flags
+
+    def _check(self, state: Particles) -> None:
+        """Refuse a state that `init` could not have made."""
+        if not isinstance(state, Particles):
+            raise TypeError(
+                f"Expected the state from dynamics.init, but got {type(state).__name__}. The "
+                "order is (params, state)."
+            )
+        d = len(self.box)
+        turn, spin = ((self.n, 4), (self.n, 3)) if d == 3 else ((self.n,), (self.n,))
+        oriented, inertial = self.inertia is not None, not self.overdamped
+        expected = {
+            "position": (self.n, d),
+            "orientation": turn if oriented else None,
+            "momentum": (self.n, d) if inertial else None,
+            "angular_momentum": spin if oriented and inertial else None,
+            "box": (d,),
+        }
+        found = shapes(state)
+        for name, shape in expected.items():
+            if found.get(name) != shape:
+                raise ValueError(
+                    f"The state's {name} has shape {found.get(name)}, but one replica of this "
+                    f"system has {shape}. Start from this system's init, copy other fields in "
+                    "with state.replace, and use jax.vmap for several replicas."
+                )
+        arguments.fits_box("The cutoff", interactions.longest_cutoff(self.interaction), state.box)
 
     @cached_property
     def _compiled_init(self) -> Callable[..., Any]:
@@ -123,7 +142,7 @@ class Simulator:
         return jnp.asarray(kT, time.dtype)
 
     def _init(self, key: jax.Array, params: Params) -> Particles:
-        place, turn, push, spin, noise = jax.random.split(key, 5)
+        place, turn, push, noise = jax.random.split(key, 4)
         shape, time = (self.n, len(self.box)), jnp.zeros((), float)
         position = jnp.asarray(self.positions(place), float)
         if position.shape != shape:
@@ -132,35 +151,38 @@ class Simulator:
             )
         mass, kT = jnp.asarray(self.mass, float), self._kT(self.numbers, params, time)
 
-        def thermal(key: jax.Array, inertia: jax.Array, shape: tuple[int, ...]) -> Any:
-            spread = jnp.sqrt(inertia) * jnp.sqrt(kT)
-            return None if self.overdamped else spread * jax.random.normal(key, shape)
+        pushes, spins = jax.random.normal(push, (2, *shape))
+
+        def thermal(normals: jax.Array, inertia: jax.Array) -> Any:
+            return None if self.overdamped else moves.thermal(normals, inertia, kT)
 
         orientation = inertia = angular_momentum = None
         if self.inertia is not None:
             given = self.orientations(turn)
             orientation = interactions.checked_orientation("orientations", given, position)
             inertia = jnp.asarray(self.inertia, float)
-            angular_momentum = thermal(spin, inertia, shape if shape[1] == 3 else shape[:1])
+            angular_momentum = thermal(spins if shape[1] == 3 else spins[:, 0], inertia)
         return Particles(
             position,
             orientation,
-            thermal(push, mass[..., None], shape),
+            thermal(pushes, mass[..., None]),
             angular_momentum,
             mass,
             inertia,
             jnp.asarray(self.box, float),
             time,
-            jax.random.bits(noise, (2,), jnp.uint32),
+            jax.random.key_data(noise)[-2:],
             jnp.zeros((), jnp.uint32),
             jnp.zeros((), bool),
         )
 
     def _advance(self, numbers: Numbers, params: Params, state: Particles, steps: int) -> Particles:
-        # Scans need types that hold still, and a user may have replaced a field with a list or so.
+        # Scans need types that hold still.
         dtype = jnp.result_type(state.position, jnp.float32)
         state = jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, state)
         numbers = jax.tree.map(lambda x: jnp.asarray(x, dtype), numbers)
+        if state.orientation is not None and len(self.box) == 3:
+            state = state.replace(orientation=rotation.normalized(state.orientation))
         pieces, rest = divmod(steps, _LONGEST_CALL)
         if pieces:
             state, _ = lax.scan(
@@ -192,7 +214,8 @@ class Simulator:
             mass, inertia = (found.get(name, value) for name, (value, _) in inertias.items())
             kT = self._kT(numbers, params, state.time + (stage + 0.5).astype(dt.dtype) * dt)
             rule = moves.overdamped if self.overdamped else moves.inertial
-            (x, turn), (momentum, spin), noises = (jnp.split(y, [dimension]) for y in (q, p, noise))
+            halves = ((y[:dimension], y[dimension:]) for y in (q, p, noise))
+            (x, turn), (momentum, spin), noises = halves
             x, momentum = rule(moves.Body(x, momentum, mass, numbers.gamma, noises[0]), dt, kT)
             if turning:
                 spin = rotation.to_angular_momentum(turn, spin) if turning == 4 else spin

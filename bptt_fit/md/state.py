@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 
 
 @jax.tree_util.register_dataclass
@@ -40,5 +41,10 @@ class Particles:
     overflowed: jax.Array
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
-        return dataclasses.replace(self, **changes)
+        """A copy with some fields changed. Each becomes an array of the type that it replaces."""
+
+        def like_old(name: str, value: Any) -> Any:
+            dtype = getattr(getattr(self, name, None), "dtype", None)
+            return None if value is None else jnp.asarray(value, dtype)
+
+        return dataclasses.replace(self, **{k: like_old(k, value) for k, value in changes.items()})

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bptt_fit.md import potentials
 from bptt_fit.md.rotation import frame
 from bptt_fit.types import Params, PyTree
 
@@ -26,6 +27,16 @@ class Term:
     check_cutoff: bool = False
     pairs: np.ndarray[Any, Any] | None = None
     per_bond: PyTree = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"md.{self.name} takes a function {self.form} first; got {self.fn!r}.")
+        # With a single number for params, this mistake would run, and give nonsense.
+        if getattr(self.fn, "__module__", None) == potentials.__name__:
+            raise TypeError(
+                f"md.{self.name} takes a function {self.form}, and md.potentials holds only its "
+                'parts. Wrap it, as in lambda p, r: md.potentials.morse(r, p["depth"]).'
+            )
 
     @property
     def columns(self) -> int:
@@ -51,10 +62,27 @@ class Term:
             ),
         )
 
-    def pair_energy(self, params: Params, dr: jax.Array, frames: Any, data: Any) -> jax.Array:
-        """`fn` for a pair, as the user wrote it. `frames` and `data` are i's and j's."""
-        geometry = (dr, *frames) if self.oriented else (jnp.sqrt(jnp.sum(dr * dr)),)
-        return self._call(params, *geometry, *(() if self.per_particle is None else data))
+    def call(self, params: Params, vector: jax.Array, frames: Any, data: Any) -> jax.Array:
+        """`fn`, as the user wrote it. `vector` is dr, or a field's x; the rest are i's and j's."""
+        sides = 2 if self.kind == "pair" else 1
+        if self.oriented:
+            geometry = (vector, *frames[:sides])
+        else:
+            geometry = (vector if self.kind == "field" else _length(vector),)
+        try:
+            energy = self.fn(params, *geometry, *(x for x in data[:sides] if x is not None))
+        except TypeError as error:
+            error.add_note(
+                f"md.{self.name} calls its function as {self.form}, on JAX arrays. Use jnp for "
+                "np, also for tables, and jnp.where for `if`."
+            )
+            raise
+        if energy is None or isinstance(energy, tuple | list) or jnp.ndim(energy):
+            raise ValueError(
+                f"The function given to md.{self.name} must return one number, but returned "
+                f"{energy!r}. Write it for a single pair or particle, and sum its parts."
+            )
+        return jnp.asarray(energy)
 
     def energy(
         self, params: Params, dr: jax.Array, rows: Any, columns: Any, number: jax.Array
@@ -65,31 +93,37 @@ class Term:
         turns = [row[dimension:] if dimension == 3 else row[-1] for row in rows]
         frames = [frame(x, dimension) if self.oriented else None for x in turns]
         if self.kind == "field":
-            extras = (x for x in (frames[0], data[0]) if x is not None)
-            return self._call(params, rows[0][:dimension], *extras)
+            return self.call(params, rows[0][:dimension], frames, data)
         if self.kind == "bonds":
             index = number.astype(jnp.int32)
             own = jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], self.per_bond)
-            return self._call(params, jnp.sqrt(jnp.sum(dr * dr)), *(() if own is None else (own,)))
-        energy = self.pair_energy(params, dr, frames, data)
+            return self.call(params, dr, frames, [own])
+        energy = self.call(params, dr, frames, data)
         if self.per_particle is None:
             return energy
         # The mean over both orders keeps a table's gradient symmetric, whichever particle a list
         # names first. Where the formula is symmetric as written, the two halves merge.
-        return 0.5 * (energy + self.pair_energy(params, -dr, frames[::-1], data[::-1]))
+        return 0.5 * (energy + self.call(params, -dr, frames[::-1], data[::-1]))
 
-    def _call(self, *args: Any) -> jax.Array:
-        energy = self.fn(*args)
-        if jnp.shape(energy) != ():
-            raise ValueError(
-                f"The function given to md.{self.name} must return one number, but returned shape "
-                f"{jnp.shape(energy)}. Write it for a single pair or particle, and sum its parts."
-            )
-        return jnp.asarray(energy)
+    @property
+    def form(self) -> str:
+        """How `fn` is called, for messages."""
+        geometry, frames, data = {
+            "pair": ("dr" if self.oriented else "r", ", frame_i, frame_j", ", a_i, a_j"),
+            "bonds": ("r", "", ", b"),
+            "field": ("x", ", frame", ", a"),
+        }[self.kind]
+        has_data = self.per_particle is not None or self.per_bond is not None
+        return f"fn(params, {geometry}{frames * self.oriented}{data * has_data})"
 
     @property
     def name(self) -> str:
         return "oriented_pair" if self.kind == "pair" and self.oriented else self.kind
+
+
+def _length(dr: jax.Array) -> jax.Array:
+    """|dr|, with a floor far below rounding, so that a soft core's derivatives are right at 0."""
+    return jnp.sqrt(jnp.sum(dr * dr) + float(jnp.finfo(dr.dtype).tiny) ** 0.6)
 
 
 def _canonical(leaf: Any) -> Any:
