@@ -84,9 +84,10 @@ def assert_matches_finite_differences(simulate_at, params):
     results = simulate_at(params)
     assert not raised(results.faults) | raised(results.cautions)
     for name, value in params.items():
-        up, down = (simulate_at({**params, name: value + h}).loss for h in (1e-6, -1e-6))
+        h = 1e-5 * value  # near the cube root of the precision, where the difference errs least
+        up, down = (simulate_at({**params, name: x}).loss for x in (value + h, value - h))
         assert abs(results.grad[name]) > 1e-4
-        np.testing.assert_allclose(results.grad[name], (up - down) / 2e-6, rtol=1e-5)
+        np.testing.assert_allclose(results.grad[name], (up - down) / (2 * h), rtol=1e-5)
     floats = [x for x in jax.tree.leaves(results.state) if jnp.issubdtype(x.dtype, jnp.floating)]
     assert {x.dtype for x in floats} == {np.dtype("float64")}
 
@@ -136,9 +137,9 @@ def test_rigid_bodies(dimension, x64):
     if dimension == 2:
         shape, orientation = rigid_body.square, jnp.arange(4.0)
     else:
-        keys = jax.random.split(jax.random.key(1), 4)
+        q = jax.random.normal(jax.random.key(1), (4, 4))
         shape = rigid_body.tetrahedron
-        orientation = jax.vmap(rigid_body.random_quaternion, (0, None))(keys, jnp.float64)
+        orientation = rigid_body.Quaternion(q / jnp.linalg.norm(q, axis=1, keepdims=True))
 
     def make(params):
         points = energy.soft_sphere_pair(displacement, sigma=1.0, epsilon=params["epsilon"])
