@@ -79,7 +79,8 @@ class Routine:
 
     @property
     def results(self) -> list[Value]:
-        return [*self.columns.values(), *self.uniform_bars.values(), self.energy]
+        indices = [arg for number in self.uniform_bars for arg in self.graph.nodes[number].args]
+        return [*self.columns.values(), *self.uniform_bars.values(), *indices, self.energy]
 
 
 def _width(system: System) -> int:

@@ -49,6 +49,8 @@ BPTT_INLINE V series(V x) {
 }
 
 // exp x = power (1 + rest). The clamp makes the power exactly zero or infinite at the ends.
+// Where `rest` is the result, it needs one more term than where it is added to one.
+template <int Extra = 0>
 struct Exponential {
   V power, rest;
   BPTT_INLINE explicit Exponential(V x) {
@@ -57,7 +59,7 @@ struct Exponential {
     const V k = shifted - (kRounder + kBias);
     const V r = x - k * real(kLn2High) - k * real(kLn2Low);
     power = reinterpret<V>(reinterpret<Bits>(shifted) << kMantissa);
-    rest = r * series<Expm1, kSingle ? 6 : 13>(r);
+    rest = r * series<Expm1, (kSingle ? 6 : 13) + Extra>(r);
   }
 };
 
@@ -91,19 +93,19 @@ BPTT_INLINE V sin(V x) { return detail::shifted_sine<0>(x); }
 BPTT_INLINE V cos(V x) { return detail::shifted_sine<1>(x); }
 
 BPTT_INLINE V exp(V x) {
-  const detail::Exponential e(x);
+  const detail::Exponential<> e(x);
   return e.power * (e.rest + real(1));
 }
 
 BPTT_INLINE V expm1(V x) {
-  const detail::Exponential e(x);
+  const detail::Exponential<1> e(x);
   return select(e.power < kInfinity, e.power * e.rest + (e.power - real(1)), e.power + x);
 }
 
 BPTT_INLINE V logistic(V x) { return reciprocal(real(1) + exp(-x)); }
 
 BPTT_INLINE V tanh(V x) {
-  const detail::Exponential e(real(2) * at_most(x, splat(20)));
+  const detail::Exponential<1> e(real(2) * at_most(x, splat(20)));
   const V grown = e.power * e.rest + (e.power - real(1));
   return grown / (grown + real(2));
 }
