@@ -1,0 +1,78 @@
+"""The generated code under other compilers, vector widths and the sanitizers."""
+
+import platform
+import shutil
+import subprocess
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+# Covers tables, attributes, bonds, a schedule, noise, both kinds of pair loop and several parts.
+SCRIPT = """
+import jax, jax.numpy as jnp, numpy as np
+from bptt_fit import md
+from bptt_fit.md import potentials
+
+def well(p, r, a_i, a_j):
+    return p["depth"][a_i + a_j] * potentials.spline(r, p["spline"], 0.0, 0.2)
+
+def aligned(p, dr, frame_i, frame_j):
+    r = jnp.linalg.norm(dr)
+    return jnp.exp(frame_i[2] @ frame_j[2] - r) * jnp.log(2 + jnp.sin(r)) * (1 - r) ** 2
+
+def gradient(backend, n, side):
+    interaction = (
+        md.pair(well, cutoff=1.0, per_particle=np.arange(n) % 2, backend=backend)
+        + md.oriented_pair(aligned, cutoff=1.0)
+        + md.bonds(lambda p, r, b: 1e-3 * b * r**2, [(0, n - 1)], per_bond=[2.0])
+    )
+    schedule = lambda p, time: {**p, "depth": p["depth"] + time}
+    dynamics = md.langevin(interaction, n=n, box=(side,) * 3, kT=1.0, dt=0.02, schedule=schedule)
+    loss = lambda p, state: jnp.sin(dynamics.advance(p, state, 12).position).mean()
+    return dynamics.init(jax.random.key(0), params), jax.jit(jax.value_and_grad(loss))
+
+for double, tolerance in ((True, 1e-9), (False, 2e-3)):
+    jax.config.update("jax_enable_x64", double)
+    params = {"depth": jnp.array([1.0, 2.0, 0.5]), "spline": jnp.array([3.0, 2.0, 1.0])}
+    for n, side in SIZES:
+        state, fused = gradient("fused", n, side)
+        results = [f(params, state) for f in (fused, gradient("xla", n, side)[1])]
+        ours, theirs = (np.hstack(jax.tree.leaves(result)) for result in results)
+        np.testing.assert_allclose(ours, theirs, atol=tolerance * abs(theirs).max())
+        for bad in (np.nan, np.inf, -1e30, 1e9):
+            for which in (0, slice(None)):
+                value, _ = fused(params, state.replace(position=state.position.at[which].set(bad)))
+                assert np.isfinite(bad) or np.isnan(value)
+print("agreed")
+"""
+
+
+def check(python, sizes, **environment):
+    output = python(f"SIZES = {sizes}\n{SCRIPT}", **environment).communicate()[0]
+    assert output.strip() == "agreed", output
+
+
+@pytest.mark.parametrize("command", ["clang++", "g++ -DBPTT_PORTABLE", "g++ -march=x86-64"])
+def test_other_builds_agree_with_the_reference(python, command):
+    if not shutil.which(command.split()[0]) or (
+        "x86" in command and platform.machine() != "x86_64"
+    ):
+        pytest.skip(f"{command} is not available")
+    check(python, [(31, 2.2)], CXX=command)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="preloads the sanitizer's library")
+def test_sanitizers_find_nothing(python):
+    def path(library):
+        return subprocess.check_output(["g++", f"-print-file-name={library}"], text=True).strip()
+
+    # No pairs at all; counts that do not fill a vector; and several parts on several threads.
+    check(
+        python,
+        [(2, 50.0), (31, 2.2), (2101, 10.0)],
+        CXX="g++ -O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all",
+        LD_PRELOAD=f"{path('libasan.so')} {path('libstdc++.so')}",
+        ASAN_OPTIONS="detect_leaks=0",
+        BPTT_FIT_THREADS="3",
+    )

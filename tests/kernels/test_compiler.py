@@ -1,0 +1,128 @@
+"""The cache, and what happens where the fused back end cannot be had."""
+
+import shutil
+import subprocess
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bptt_fit import md
+from bptt_fit.kernels import backends, compiler
+
+SOURCE = '#define BPTT_REAL float\n#include "routine.h"\nBPTT_EXPORT int answer() { return 42; }\n'
+PAIR = np.array([[0.0, 0.0], [1.5, 0.0]], np.float32)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache, and a compiler that logs its calls."""
+    wrapper = tmp_path / "logging compiler"
+    wrapper.write_text(
+        f'#!/bin/sh\necho call >> "$0.log"\nsleep 0.5\nexec {shutil.which("c++")} "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CXX", f"'{wrapper}'")
+    monkeypatch.setenv("BPTT_FIT_CACHE", str(tmp_path / "a $cache [1]"))
+    return tmp_path / "a $cache [1]"
+
+
+def calls(cache):
+    return len((cache.parent / "logging compiler.log").read_text().split())
+
+
+def ask(python):
+    return python(
+        f"from bptt_fit.kernels import compiler; print(compiler.library({SOURCE!r}).answer())"
+    )
+
+
+def test_processes_that_ask_at_once_compile_once(cache, python):
+    processes = [ask(python) for _ in range(3)]
+    assert [process.communicate()[0] for process in processes] == ["42\n"] * 3
+    assert compiler.library(SOURCE).answer() == 42
+    assert calls(cache) == 1
+
+
+def test_a_damaged_library_is_built_again(cache, python):
+    assert ask(python).communicate()[0] == "42\n"
+    (library,) = cache.rglob("*.so")
+    library.write_bytes(library.read_bytes()[:5000])
+    assert compiler.library(SOURCE).answer() == 42
+    assert calls(cache) == 2
+
+
+def test_a_cache_that_cannot_be_written_is_reported(cache):
+    cache.write_text("a file, where the folder should be")
+    with pytest.warns(UserWarning, match="Set BPTT_FIT_CACHE to a writable folder"):
+        assert compiler.library(SOURCE).answer() == 42
+
+
+def test_a_read_only_cache_serves_what_it_has(cache, monkeypatch):
+    compiler.library(SOURCE)
+
+    def refuse(*args, **options):  # permissions do not stop a test that runs as root
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr("pathlib.Path.mkdir", refuse)
+    assert compiler.library(SOURCE).answer() == 42
+
+
+def test_constants_of_the_integrator_and_sizes_do_not_recompile(monkeypatch):
+    def step(n, side, kT, dt, mass):
+        interaction = md.pair(lambda p, r: p * (2 - r) ** 2, cutoff=2.0)
+        dynamics = md.langevin(interaction, n=n, box=(side, side), kT=kT, dt=dt, mass=mass)
+        return dynamics.step(1.0, dynamics.init(jax.random.key(0), 1.0))
+
+    step(4, 5.0, 1.0, 0.01, 1.0)
+    monkeypatch.setattr(compiler, "library", lambda source: pytest.fail(source))
+    assert np.isfinite(step(9, 7.0, 0.3, 0.02, 2.5).position).all()
+
+
+WIDE = np.full((150, 150), 1 / 150, np.float32)
+
+OBSTACLES = {
+    "`lgamma`": (lambda p, r: p * jax.lax.lgamma(r), None),
+    "`while`": (lambda p, r: p * r * jax.lax.while_loop(lambda k: k < r, lambda k: k + 1, 0), None),
+    "limit is 20,000|more than 60,000": (
+        lambda p, r: jnp.sum(p * WIDE @ jnp.sin(r * np.arange(150))),
+        None,
+    ),
+    "was not found": (lambda p, r: p * r**7, "no-such-compiler"),
+    "failed": (lambda p, r: p * r**9, "c++ --no-such-flag"),
+}
+
+
+@pytest.mark.parametrize("cause", OBSTACLES)
+def test_auto_falls_back_and_says_why_once_and_fused_refuses(monkeypatch, cause):
+    fn, command = OBSTACLES[cause]
+    monkeypatch.setattr(backends, "_reported", set())
+    if command:
+        monkeypatch.setenv("CXX", command)
+
+    def energy(backend):
+        return md.pair(fn, cutoff=2.0, backend=backend).energy(2.0, PAIR, box=(9, 9))
+
+    with pytest.warns(UserWarning, match=f"slower.*({cause})") as caught:
+        values = [energy("auto"), energy("auto")]
+    assert len(caught) == 1
+    np.testing.assert_allclose(values, fn(2.0, jnp.float32(1.5)), rtol=1e-3)
+    with pytest.raises(ValueError, match=f'({cause}).*backend="xla"'):
+        energy("fused")
+    with warnings.catch_warnings(action="error"):
+        assert energy("xla") == values[0]
+
+
+@pytest.mark.parametrize("real", ["float", "double"])
+@pytest.mark.parametrize("target", ["x86-64", "sandybridge", "skylake-avx512"])
+def test_the_headers_compile_for_other_vector_widths(real, target):
+    if "-march=native" not in compiler.compiler_command():
+        pytest.skip("these are x86 targets")
+    source = f'#define BPTT_REAL {real}\n#include "noise.h"\n#include "replica.h"\n'
+    flags = [f"-march={target}", "-fsyntax-only", "-I", str(compiler._HEADERS), "-x", "c++", "-"]
+    result = subprocess.run(
+        [*compiler.compiler_command(), *flags], input=source, text=True, capture_output=True
+    )
+    assert result.returncode == 0, result.stderr
