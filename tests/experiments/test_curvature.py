@@ -1,0 +1,46 @@
+import jax
+import numpy as np
+import pytest
+
+import bptt_fit as bf
+from bptt_fit.experiments import _sheet_check, curvature
+
+
+def test_the_check_recovers_a_cap_that_straddles_the_box():
+    grid = np.array([(i + j / 2, j * 0.75**0.5) for i in range(-2, 3) for j in range(-2, 3)])
+    cap = np.column_stack([grid, np.full(len(grid), 4.0)])
+    cap *= 4 / np.linalg.norm(cap, axis=1, keepdims=True)
+    box = np.full(3, 8.0)
+    cluster = _sheet_check.largest_cluster(np.vstack([(4, 4, 4), cap - (0, 0, 3.8)]) % box, box)
+    assert len(cluster) == len(cap)
+    assert _sheet_check.fit_sphere(cluster)[1] == pytest.approx(4)
+
+
+def test_the_whole_step_lowers_for_cuda_without_a_host_callback():
+    experiment = curvature.experiment()
+    params, keys = experiment.params, jax.random.split(jax.random.key(0), experiment.replicas)
+    states = jax.eval_shape(jax.vmap(experiment.init, (0, None)), keys, params)
+    step = jax.jit(lambda *args: jax.tree.leaves(experiment.step(*args, None)))
+    exported = jax.export.export(step, platforms=["cuda"])(
+        params, experiment.opt_state(params), states
+    )
+    text = exported.mlir_module()
+    assert "stablehlo.while" in text
+    assert "callback" not in text and "bptt_fit_float" not in text
+
+
+@pytest.mark.parametrize(
+    ("radius", "seed"),
+    [
+        pytest.param(radius, seed, marks=[] if (radius, seed) == (3.5, 0) else pytest.mark.slow)
+        for radius in (2.5, 3.5, 5.0)
+        for seed in range(3)
+    ],
+)
+def test_the_gas_assembles_into_the_radius_asked_for(tmp_path, radius, seed):
+    path = tmp_path / "sheet.h5"
+    run = bf.train(curvature.experiment, out=path, seed=seed, settings={"radius": radius})
+    assert np.median(run["evaluation/radius"]) == pytest.approx(radius, rel=0.12)
+    assert np.mean(run["evaluation/cluster_size"] >= 20) >= 0.75
+    assert run["evaluation/position"].shape == (64, 24, 3)
+    assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
