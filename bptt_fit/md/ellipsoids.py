@@ -1,9 +1,8 @@
 """Ellipsoids: how near two are to touching, and a hook that holds their volume."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -12,8 +11,8 @@ from bptt_fit.types import Params
 
 _NEWTON_STEPS = 4
 
-# A symmetric matrix is held as its entries xx, yy, zz, yz, xz, xy.
-_ENTRIES = ((0, 0), (1, 1), (2, 2), (1, 2), (0, 2), (0, 1))
+# Where two centres coincide P is zero; the search for t then runs on this one instead.
+_ANY_P = np.array([1, 1, 1, 0], np.float32)
 
 
 def ellipsoid_contact(dr: ArrayLike, q1: ArrayLike, q2: ArrayLike) -> jax.Array:
@@ -31,33 +30,30 @@ def ellipsoid_contact(dr: ArrayLike, q1: ArrayLike, q2: ArrayLike) -> jax.Array:
         )
     # μ² does not depend on the unit of length, but these sixth powers would leave float32's range.
     unit = lax.stop_gradient(1 / (jnp.trace(q1) + jnp.trace(q2)))
-    a, b = ([(q[i, j] + q[j, i]) * (unit / 2) for i, j in _ENTRIES] for q in (q1, q2))
-    outer = [dr[i] * dr[j] for i, j in _ENTRIES]
+    a, b = ((q + q.T) * (unit / 2) for q in (q1, q2))
 
     # With t = λ / (1 − λ), μ² is the maximum of t P(t) / ((1 + t) D(t)).
-    adjugate_a, adjugate_b = _adjugate(a), _adjugate(b)
-    adjugate_sum = _adjugate([x + y for x, y in zip(a, b, strict=True)])
-    first, last = _trace(adjugate_a, outer), _trace(adjugate_b, outer)
-    p = first, _trace(adjugate_sum, outer) - first - last, last
-    d = (
-        _determinant(a, adjugate_a),
-        _trace(adjugate_a, b),
-        _trace(adjugate_b, a),
-        _determinant(b, adjugate_b),
-    )
+    adjugates = _adjugate(jnp.stack([a, b, a + b]))
+    first, last, both = adjugates @ dr @ dr
+    traces = jnp.einsum("kij,lij->kl", adjugates[:2], jnp.stack([a, b]))
+    p = jnp.stack([first, both - first - last, last, jnp.zeros_like(first)])
+    d = traces.ravel() * jnp.array([1 / 3, 1, 1, 1 / 3], traces.dtype)
+    safe = jnp.stack([jnp.where(first == 0, _ANY_P, p), d])
+    fixed = lax.stop_gradient(safe)
 
-    coincide = first == 0
-    safe = [jnp.where(coincide, 1, coefficient) for coefficient in p]
-    fixed_p, fixed_d = lax.stop_gradient((safe, d))
-    t = jnp.sqrt(fixed_p[2] * fixed_d[0] / (fixed_p[0] * fixed_d[3]))
-    for _ in range(_NEWTON_STEPS):
-        slope, curvature = _log_derivatives(t, fixed_p, fixed_d)
+    def newton(_: jax.Array, t: jax.Array) -> jax.Array:
+        slope, curvature = _log_derivatives(t, fixed)
         step = jnp.clip(slope / jnp.maximum(-curvature, 1e-3), -1, 1)
-        t *= (2 + step) / (2 - step)
+        return t * (2 + step) / (2 - step)
+
+    # A real loop: unrolled, XLA would repeat all of it for each value that it feeds.
+    start = jnp.sqrt(fixed[0, 2] * fixed[1, 0] / (fixed[0, 0] * fixed[1, 3]))
+    t = lax.fori_loop(0, _NEWTON_STEPS, newton, start)
     # One more step that is differentiated: holding t fixed gives the force but not the Hessian.
-    slope, curvature = _log_derivatives(t, safe, d)
+    slope, curvature = _log_derivatives(t, safe)
     t *= 1 + slope / lax.stop_gradient(jnp.maximum(-curvature, 1e-3))
-    return unit * t * _polynomial(t, p) / ((1 + t) * _polynomial(t, d))
+    above, below = jnp.stack([p, d]) @ _powers(t)
+    return unit * t * above / ((1 + t) * below)
 
 
 def canonicalize_eigvals(params: Params) -> Params:
@@ -70,36 +66,19 @@ def canonicalize_eigvals(params: Params) -> Params:
     return trees.replace_fields(params, {"eigvals": eigvals / mean})
 
 
-def _adjugate(m: list[jax.Array]) -> list[jax.Array]:
-    xx, yy, zz, yz, xz, xy = m
-    diagonal = [yy * zz - yz * yz, xx * zz - xz * xz, xx * yy - xy * xy]
-    return [*diagonal, xz * xy - xx * yz, yz * xy - yy * xz, yz * xz - zz * xy]
+def _adjugate(m: jax.Array) -> jax.Array:
+    """Of symmetric matrices `[..., 3, 3]`."""
+    return jnp.cross(jnp.roll(m, -1, -2), jnp.roll(m, -2, -2))
 
 
-def _trace(a: list[jax.Array], b: list[jax.Array]) -> jax.Array:
-    """Of the product of two symmetric matrices."""
-    terms = [x * y for x, y in zip(a, b, strict=True)]
-    return terms[0] + terms[1] + terms[2] + 2 * (terms[3] + terms[4] + terms[5])
+def _powers(t: jax.Array) -> jax.Array:
+    return jnp.stack([jnp.ones_like(t), t, t * t, t * t * t])
 
 
-def _determinant(m: list[jax.Array], adjugate: list[jax.Array]) -> jax.Array:
-    return m[0] * adjugate[0] + m[5] * adjugate[5] + m[4] * adjugate[4]
-
-
-def _polynomial(t: jax.Array, ascending: Any, order: int = 0) -> jax.Array:
-    """The polynomial's derivative of that order in log t."""
-    total = (len(ascending) - 1) ** order * ascending[-1]
-    for power in range(len(ascending) - 2, 0, -1):
-        total = total * t + power**order * ascending[power]
-    return jnp.asarray(total * t if order else total * t + ascending[0])
-
-
-def _log_derivatives(t: jax.Array, p: Any, d: Any) -> tuple[jax.Array, jax.Array]:
-    """The first two derivatives of log μ² in log t."""
-    slope = 1 / (1 + t)
-    curvature = -t * slope * slope
-    for sign, ascending in ((1, p), (-1, d)):
-        inverse = 1 / _polynomial(t, ascending)
-        first, second = (_polynomial(t, ascending, order) * inverse for order in (1, 2))
-        slope, curvature = slope + sign * first, curvature + sign * (second - first * first)
-    return slope, curvature
+def _log_derivatives(t: jax.Array, coefficients: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The first two derivatives of log μ² in log t, from P's and D's ascending coefficients."""
+    orders = (np.arange(4) ** np.arange(3)[:, None]).astype(t.dtype)
+    value, first, second = orders @ (coefficients * _powers(t)).T
+    first, share = first / value, 1 / (1 + t)
+    second = second / value - first * first
+    return share + first[0] - first[1], second[0] - second[1] - t * share * share

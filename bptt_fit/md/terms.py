@@ -123,7 +123,8 @@ class Term:
 
 def _length(dr: jax.Array) -> jax.Array:
     """|dr|, with a floor far below rounding, so that a soft core's derivatives are right at 0."""
-    return jnp.sqrt(jnp.sum(dr * dr) + float(jnp.finfo(dr.dtype).tiny) ** 0.6)
+    square = sum(x * x for x in jnp.unstack(dr))  # XLA is slow at reducing so short an axis
+    return jnp.sqrt(square + float(jnp.finfo(dr.dtype).tiny) ** 0.6)
 
 
 def _canonical(leaf: Any) -> Any:
