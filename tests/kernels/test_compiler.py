@@ -1,5 +1,6 @@
 """The cache, and what happens where the fused back end cannot be had."""
 
+import os
 import shutil
 import subprocess
 import warnings
@@ -126,3 +127,19 @@ def test_the_headers_compile_for_other_vector_widths(real, target):
         [*compiler.compiler_command(), *flags], input=source, text=True, capture_output=True
     )
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="affinity masks are Linux's")
+def test_threads_follow_the_affinity_mask(monkeypatch):
+    monkeypatch.delenv("BPTT_FIT_THREADS", raising=False)
+    budget = compiler.library(
+        '#define BPTT_REAL float\n#include "routine.h"\n#include "team.h"\n'
+        "BPTT_EXPORT int budget() { return bptt::thread_budget(); }\n"
+    ).budget
+    allowed = os.sched_getaffinity(os.getpid())
+    assert budget() == len(allowed)
+    try:
+        os.sched_setaffinity(os.getpid(), [min(allowed)])
+        assert budget() == 1
+    finally:
+        os.sched_setaffinity(os.getpid(), allowed)
