@@ -1,0 +1,156 @@
+"""A window's gradient, beside jax-md at its best: time, compile time and peak memory.
+
+Each system gets a fresh process and an empty kernel cache. Within it, every contender has the same
+energy, assembled state, steps and precision (float32); they take turns, and the medians count.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import measure
+
+NAMES = ("patchy", "sites", "morse", "lennard_jones", "ellipsoids", "spline", "mixture")
+
+
+@dataclass
+class Entry:
+    name: str
+    compile_seconds: float
+    megabytes: float
+    replica_steps: int
+    microseconds: float
+    """For one replica and step."""
+
+
+def compare(name, rounds, thorough):
+    import jax
+    import peer
+    from systems import SYSTEMS
+
+    system = SYSTEMS[name]()
+    large = system.n > 1000
+    steps, counts = (40, (1, 4)) if large else (100, (8, 32))
+    entries, calls = [], []
+
+    def compiled(function, *args):
+        start = time.perf_counter()
+        return jax.jit(function).lower(system.params, *args).compile(), time.perf_counter() - start
+
+    def enter(label, program, compile_seconds, replicas):
+        start = time.perf_counter()
+        megabytes = measure.peak_megabytes(program, system.params, replicas)  # also the warm-up
+        count = len(jax.tree.leaves(replicas)[0]) * steps
+        first_time = 1e6 * (time.perf_counter() - start) / count
+        entries.append(Entry(label, compile_seconds, megabytes, count, first_time))
+        calls.append(partial(program, system.params, replicas))
+
+    # Ours are compiled before the assembly, which would warm the kernel cache.
+    keys = jax.random.split(jax.random.key(0), counts[0])
+    shapes = jax.eval_shape(jax.vmap(system.dynamics("xla").init, (0, None)), keys, system.params)
+    ours = {b: compiled(system.gradient(b, steps), shapes) for b in ("auto", "xla")}
+    states = system.replicas(counts[1], 1000 if large else 5000)
+    first = lambda count: jax.tree.map(lambda x: x[:count], states)
+    check_forces(system, jax.tree.map(lambda x: x[0], states))
+    for backend, (program, compile_seconds) in ours.items():
+        enter(backend, program, compile_seconds, first(counts[0]))
+
+    skins = (0.06, 0.12, 0.2) if thorough else (0.12,)
+    ways = [peer.Way("checked", counts[0], skin) for skin in skins]
+    ways += [peer.Way("fixed", count, skin) for count in counts for skin in skins]
+    ways += [peer.Way("all", count) for count in counts[: 1 + thorough] if not large]
+    for way in ways:
+        every = steps_within_skin(system, first(way.replicas), way.skin, steps)
+        bodies = peer.bodies(system, first(way.replicas))
+        function = peer.gradient(system, way, steps, first(way.replicas), every)
+        enter(str(way), *compiled(function, bodies), bodies)
+
+    # A way that took twice as long as jax-md's best in the warm-up is not timed again.
+    bar = 2 * min(entry.microseconds for entry in entries[2:])
+    timed = [k for k, entry in enumerate(entries) if k < 2 or entry.microseconds < bar]
+    for k, median in zip(timed, measure.medians([calls[k] for k in timed], rounds), strict=True):
+        entries[k].microseconds = 1e6 * median / entries[k].replica_steps
+    for entry in entries:
+        print(f"{name}: {entry}", file=sys.stderr, flush=True)
+    best = min(entries[2:], key=lambda entry: entry.microseconds)
+    if calls[entries.index(best)]()[1].any():
+        best.name += " (its list overflowed, in its favour)"
+    return system.title, entries[0], entries[1], best
+
+
+def check_forces(system, state):
+    import jax
+    import numpy as np
+    import peer
+
+    def ours(position):
+        params = system.schedule(system.params, 0.0) if system.schedule else system.params
+        energy = system.interaction("auto").energy
+        return energy(params, position, state.orientation, box=system.box)
+
+    def theirs(position):
+        body = peer.bodies(system, state.replace(position=position))
+        return peer.energy(system, system.params, body, None, 0.0)
+
+    one, other = (jax.jit(jax.grad(f))(state.position % system.box[0]) for f in (ours, theirs))
+    np.testing.assert_allclose(one, other, atol=1e-3 * float(abs(other).max()))
+
+
+def steps_within_skin(system, states, skin, steps):
+    """The longest divisor of `steps` in which no particle moves by half of the skin."""
+    import jax
+    import jax.numpy as jnp
+
+    step = jax.jit(jax.vmap(system.dynamics("auto").step, (None, 0)))
+    moved, longest = states, 1
+    for count in range(1, steps + 1):
+        moved = step(system.params, moved)
+        distance = jnp.linalg.norm(moved.position - states.position, axis=-1).max()
+        if distance > skin * system.cutoff / 2:
+            break
+        longest = count if steps % count == 0 else longest
+    return longest
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("systems", nargs="*", metavar="SYSTEM", help=f"of {', '.join(NAMES)}")
+    parser.add_argument("--cores", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--thorough", action="store_true", help="try more ways for jax-md")
+    options = parser.parse_args()
+    if unknown := set(options.systems) - set(NAMES):
+        parser.error(f"there is no system {unknown.pop()!r}")
+    measure.use_cores(options.cores)
+
+    rows = []
+    for name in options.systems or NAMES:
+        spawn = multiprocessing.get_context("spawn")
+        with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, spawn) as process:
+            os.environ["BPTT_FIT_CACHE"] = cache
+            title, *three = process.submit(compare, name, options.rounds, options.thorough).result()
+        auto, xla, best = three
+        rows.append(
+            [
+                title,
+                *(f"{entry.microseconds:,.1f}" for entry in three),
+                *(f"{best.microseconds / entry.microseconds:.1f}×" for entry in (auto, xla)),
+                " / ".join(f"{entry.compile_seconds:.0f}" for entry in three),
+                " / ".join(f"{entry.megabytes:.0f}" for entry in three),
+                best.name,
+            ]
+        )
+    header = ["system", "auto, µs", "xla, µs", "jax-md, µs", "auto's gain", "xla's gain"]
+    header += ["compile, s", "memory, MB", "jax-md's best way"]
+    print(f"{measure.machine()}. Times are for one replica and step.\n")
+    print(measure.table(header, rows))
+
+
+if __name__ == "__main__":
+    main()

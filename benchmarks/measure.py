@@ -1,0 +1,59 @@
+"""Time, memory and tables for the benchmarks. Nothing here imports JAX before it is used."""
+
+import ctypes
+import os
+import platform
+import statistics
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+
+def use_cores(count):
+    """Confine this process and its children. Call it before JAX starts its threads."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
+def seconds(function):
+    import jax
+
+    start = time.perf_counter()
+    jax.block_until_ready(function())
+    return time.perf_counter() - start
+
+
+def medians(functions, rounds):
+    """Each function's median time, taking turns so that the machine's drift hits all alike."""
+    times = [[seconds(function) for function in functions] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def peak_megabytes(compiled, *args):
+    """What one call adds to the process's resident memory, or XLA's own buffers if that is more."""
+
+    def status(field):
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = status("VmRSS")
+    seconds(lambda: compiled(*args))
+    return max(status("VmHWM") - before, compiled.memory_analysis().temp_size_in_bytes) / 1e6
+
+
+def machine():
+    import jax
+
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    return (
+        f"{(names or [platform.machine()])[0]}, {len(os.sched_getaffinity(0))} core(s), "
+        f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, jax-md {version('jax-md')}"
+    )
+
+
+def table(header, rows):
+    """Markdown."""
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
