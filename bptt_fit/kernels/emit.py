@@ -18,6 +18,7 @@ MAX_OPERATIONS = 20_000
 _COST_WORTH_FILTERING = 160
 _CHEAP = {"input", "add", "mul", "where", "abs", "max", "min", "floor", "trunc", "rint", "lookup"}
 _COST_OF_A_FUNCTION = 10
+_MOST_IN_REGISTERS = 100
 
 _ROWS = {
     Side.OWN: "own#",
@@ -57,7 +58,9 @@ def source(routine: Routine) -> str:
     loop.start(check_cutoff=routine.beyond_cutoff is not None and not filtered)
     loop.write_columns()
     after = loop.write_sums()
-    before += [f"V {name} = {expression};" for name, expression in setup.items()]
+    # Where they could not all stay in registers anyway, say so: GCC takes minutes to find out.
+    kind = "volatile V" if len(setup) > _MOST_IN_REGISTERS else "V"
+    before += [f"{kind} {name} = {expression};" for name, expression in setup.items()]
     body = "\n  ".join([*before, *first_pass, *loop.text(), *after])
     return (
         '#include "noise.h"\n#include "rows.h"\n\nusing namespace bptt;\n\n'
@@ -87,6 +90,8 @@ class _Loop:
         self._routine, self._graph, self._setup = routine, routine.graph, setup
         self._names: dict[str, str] = {}
         self._defined: set[int] = set()
+        self._line_of: dict[int, int] = {}
+        self._followers: dict[int, list[str]] = defaultdict(list)
         needed = self._graph.needed_for(results)
         self._pending = needed
         self._loaded = {
@@ -101,7 +106,9 @@ class _Loop:
         One pair's arithmetic is a long chain, and a core looks too little ahead to overlap two
         turns of the loop by itself.
         """
-        lines = ["const uint32_t at# = start + # * kLanes;", *self.lines]
+        lines = ["const uint32_t at# = start + # * kLanes;"]
+        for number, line in enumerate(self.lines):
+            lines += [line, *self._followers[number]]
         return [
             f"for (uint32_t start = 0; start < count; start += {self._copies} * kLanes) {{",
             *(f"  {line}".replace("#", str(k)) for line in lines for k in range(self._copies)),
@@ -121,6 +128,7 @@ class _Loop:
             self._define(self._graph.needed_for([square]))
             live += f" & ~({self._value(square)} >= {_number(limit)})"
         self.lines.append(f"const Mask live# = {live};")
+        self._line_of.clear()  # nothing can be summed before `live` is known
         self._define(self._pending)
 
     def write_columns(self) -> None:
@@ -165,7 +173,9 @@ class _Loop:
         reports = []
         for k, (target, value) in enumerate(sums.items()):
             self._setup[f"sum{k}"] = "V{}"
-            self.lines.append(f"sum{k} += masked(live#, {self._value(value)});")
+            # Right after the value, which then need not be kept.
+            line = f"sum{k} = sum{k} + masked(live#, {self._value(value)});"
+            self._followers[self._line_of.get(value.node, len(self.lines) - 1)].append(line)
             reports.append(f"{target} += sum_lanes(sum{k});")
         return reports
 
@@ -181,6 +191,7 @@ class _Loop:
                 if self._graph.is_uniform[number]:
                     self._setup[f"v{number}"] = expression
                 else:
+                    self._line_of[number] = len(self.lines)
                     self.lines.append(f"const V v{number}_# = {expression};")
 
     def _once(self, expression: str) -> str:
