@@ -18,7 +18,10 @@ from bptt_fit.errors import Error, InputError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. The status is 2 for wrong input, 130 after Ctrl-C, 1 for other failures."""
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        parser.error(f"{unknown[0]} is no argument here. Give a setting as --set NAME=VALUE")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
+from scipy.optimize import least_squares
 
 import bptt_fit as bf
 from bptt_fit.store import Run
@@ -14,6 +15,7 @@ from bptt_fit.types import Params
 
 GASES, STEPS = 64, 15_000
 BONDED, WHOLE = 1.35, 20
+TOLERANCE, WHOLE_SHARE = 0.12, 0.75
 
 
 def assemble(dynamics: bf.Dynamics, params: Params, key: jax.Array) -> dict[str, Any]:
@@ -56,8 +58,6 @@ def largest_cluster(position: NDArray[Any], box: NDArray[Any]) -> NDArray[Any]:
 
 def fit_sphere(points: NDArray[Any]) -> tuple[NDArray[Any], float]:
     """The centre and radius of the sphere nearest to the points; infinite for fewer than five."""
-    from scipy.optimize import least_squares
-
     middle = points.mean(0)
     if len(points) < 5:
         return middle, np.inf
@@ -75,10 +75,13 @@ def fit_sphere(points: NDArray[Any]) -> tuple[NDArray[Any], float]:
 def summary(run: Run) -> str:
     target, sizes = run.settings["radius"], run["evaluation/cluster_size"]
     reached = np.median(run["evaluation/radius"])
+    miss, whole = reached / target - 1, np.sum(sizes >= WHOLE)
+    passed = abs(miss) <= TOLERANCE and whole >= WHOLE_SHARE * len(sizes)
     return (
-        f"Median radius {reached:.2f}, for a target of {target:g} ({reached / target - 1:+.1%}). "
-        f"{np.sum(sizes >= WHOLE)} of {len(sizes)} fresh gases have {WHOLE} or more particles in "
-        "one cluster."
+        f"Median radius {reached:.2f}, for a target of {target:g} ({miss:+.1%}). "
+        f"{whole} of {len(sizes)} fresh gases have {WHOLE} or more particles in one cluster.\n"
+        f"The design {'passes' if passed else 'FAILS'} its check: a radius within {TOLERANCE:.0%}, "
+        f"and such a cluster in {WHOLE_SHARE:.0%} of the gases."
     )
 
 
@@ -127,5 +130,5 @@ def _draw_sheet(ax: Any, run: Run) -> None:
     ax.set(
         xlim=(-3, 3), ylim=(-3, 3), zlim=(-3, 3), title=f"An assembled sheet: radius {radius:.2f}"
     )
-    ax.set_box_aspect((1, 1, 1), zoom=1.7)
+    ax.set_box_aspect((1, 1, 1), zoom=1.4)
     ax.set_axis_off()

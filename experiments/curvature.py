@@ -36,9 +36,15 @@ def experiment(
     steps_per_window: int = 100,
     gamma: float = 1.0,
 ) -> bf.Experiment:
-    """Learn a pattern of stickiness such that 24 spheres form a cap of `radius` diameters."""
-    if not 1 <= radius < np.inf:
+    """Learn a pattern of stickiness such that 24 spheres form a cap of `radius` diameters.
+
+    `lr` is the starting learning rate and `gamma` the friction. Each iteration assembles `replicas`
+    fresh gases, and differentiates through windows of `steps_per_window` steps.
+    """
+    if radius < 1:
         raise ValueError(f"radius must be at least 1 particle diameter; got {radius}.")
+    if lr <= 0:
+        raise ValueError(f"lr must be above zero; got {lr}.")
     dynamics = md.langevin(
         md.oriented_pair(energy, cutoff=2.0),
         n=24,

@@ -25,6 +25,9 @@ def experiment(
     sigma: float = 1.0, start: float = 0.8, kT: float = 1.0, lr: float = 0.02, iterations: int = 40
 ) -> bf.Experiment:
     """Simulate a two-dimensional fluid of diameter `sigma`, then fit it from `start`."""
+    for name, value in {"sigma": sigma, "start": start, "kT": kT, "lr": lr}.items():
+        if value <= 0:
+            raise ValueError(f"{name} must be above zero; got {value}.")
     from jax_md import energy, simulate, smap, space  # seconds to import, so only when needed
 
     displacement, shift = space.periodic(SIDE)

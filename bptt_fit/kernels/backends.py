@@ -57,8 +57,9 @@ def _choose(
             if str(error) not in _reported:
                 _reported.add(str(error))
                 warnings.warn(
-                    "An interaction runs on the XLA back end, which is several times slower than "
-                    f'the fused kernel, because {error}. Pass backend="xla" to accept this.',
+                    "An interaction runs on the XLA back end, which is ten or more times slower "
+                    f"than the fused kernel, because {error}. A script that means this can say "
+                    'backend="xla".',
                     stacklevel=1,
                 )
         return second(*args)

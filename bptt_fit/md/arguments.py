@@ -25,7 +25,7 @@ def positive(name: str, value: Any, *, or_zero: bool = False) -> None:
     if numbers.dtype.kind not in "iuf" or not np.all(
         np.isfinite(numbers) & (numbers >= 0 if or_zero else numbers > 0)
     ):
-        bound = "zero or more" if or_zero else "above zero"
+        bound = "of zero or more" if or_zero else "above zero"
         raise ValueError(f"{name} must be a finite number {bound}; got {value!r}.")
 
 

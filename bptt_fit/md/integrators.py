@@ -1,6 +1,7 @@
 """Langevin, Brownian and constant-energy dynamics of points and rigid bodies."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -140,6 +141,12 @@ def _dynamics(
         raise ValueError(
             "orientations were given, but the interaction has no oriented term, so its particles "
             "are points. Use md.oriented_pair, or leave them out."
+        )
+    if positions is None and any(t.kind == "bonds" for t in interactions.terms_of(interaction)):
+        warnings.warn(
+            "The default start scatters bonded partners over the box. Pass positions= that keep "
+            "each bond near its length.",
+            stacklevel=3,
         )
     turns = (n, 4) if len(sides) == 3 else (n,)
     return Simulator(

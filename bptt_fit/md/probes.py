@@ -21,9 +21,9 @@ _ASYMMETRY = 1e-3  # of the energy, and far above rounding
 _LOST_SHARE = 0.1  # of kT or the well's depth; Lennard-Jones cut at 2.5 σ loses 0.015
 
 _ASYMMETRIC = (
-    "The function given to md.{} is not symmetric under exchange{}. The swap turns dr into -dr, so "
-    "the bond is frame_i @ dr for i but -frame_j @ dr for j; and a table of species must be "
-    "symmetric."
+    "The function given to md.{} is not symmetric under exchange{}. A table of species must be "
+    "symmetric. For oriented particles the swap also turns dr into -dr, so the bond is "
+    "frame_i @ dr for i but -frame_j @ dr for j."
 )
 _OUTGROWN = (
     "The pair energy reaches well beyond its cutoff of {:g}, where it is ignored. Raise the "

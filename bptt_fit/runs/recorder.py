@@ -16,6 +16,7 @@ from bptt_fit.types import PyTree
 
 _SAVE_EVERY = 1.0  # seconds
 _SAVE_SHARE = 0.02  # of the wall time, at most, since each save writes the whole run
+_LONGEST_GAP = 30.0  # seconds; one slow save must not put minutes of work at risk
 
 
 class Recorder:
@@ -72,7 +73,7 @@ class Recorder:
         save(run)
         self.run = run
         ended = time.monotonic()
-        self._due = ended + max(_SAVE_EVERY, (ended - began) / _SAVE_SHARE)
+        self._due = ended + min(max(_SAVE_EVERY, (ended - began) / _SAVE_SHARE), _LONGEST_GAP)
 
     def _history(self, count: int) -> dict[str, Tree]:
         columns = [column[:count] for column in self._columns]

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import bptt_fit as bf
+from bptt_fit import cli
 from bptt_fit.experiments import _sheet_check, curvature
 
 
@@ -14,6 +15,13 @@ def test_the_check_recovers_a_cap_that_straddles_the_box():
     cluster = _sheet_check.largest_cluster(np.vstack([(4, 4, 4), cap - (0, 0, 3.8)]) % box, box)
     assert len(cluster) == len(cap)
     assert _sheet_check.fit_sphere(cluster)[1] == pytest.approx(4)
+
+
+@pytest.mark.parametrize("setting", ["radius=0", "lr=-1", "gamma=-1", "replicas=0"])
+def test_a_wrong_value_gets_one_line(tmp_path, capsys, setting):
+    assert cli.main(["run", "curvature", "--set", setting, "--out", str(tmp_path / "a.h5")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert setting.split("=")[0] in line
 
 
 def test_the_whole_step_lowers_for_cuda_without_a_host_callback():

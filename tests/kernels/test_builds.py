@@ -27,8 +27,11 @@ def gradient(backend, n, side):
         + md.oriented_pair(aligned, cutoff=1.0)
         + md.bonds(lambda p, r, b: 1e-3 * b * r**2, [(0, n - 1)], per_bond=[2.0])
     )
-    schedule = lambda p, time: {**p, "depth": p["depth"] + time}
-    dynamics = md.langevin(interaction, n=n, box=(side,) * 3, kT=1.0, dt=0.02, schedule=schedule)
+    options = {
+        "schedule": lambda p, time: {**p, "depth": p["depth"] + time},
+        "positions": lambda key: side * jax.random.uniform(key, (n, 3)),
+    }
+    dynamics = md.langevin(interaction, n=n, box=(side,) * 3, kT=1.0, dt=0.02, **options)
     loss = lambda p, state: jnp.sin(dynamics.advance(p, state, 12).position).mean()
     return dynamics.init(jax.random.key(0), params), jax.jit(jax.value_and_grad(loss))
 

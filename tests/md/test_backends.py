@@ -13,6 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from bptt_fit import md
 from bptt_fit.md import potentials
+from bptt_fit.md.placement import spread_out
 
 pytestmark = pytest.mark.usefixtures("x64", "unoptimised")
 
@@ -86,7 +87,14 @@ CASES = {
             **SHARED,
         },
         md.langevin,
-        {"n": 11, "box": (4.0, 4.5, 5.0), "mass": uneven(11), "gamma": 2.0, **COMMON},
+        {
+            "positions": lambda key: spread_out(key, 11, (4.0, 4.5, 5.0)),
+            "n": 11,
+            "box": (4.0, 4.5, 5.0),
+            "mass": uneven(11),
+            "gamma": 2.0,
+            **COMMON,
+        },
     ),
     # Enough particles for the XLA back end to use a list.
     "two cutoffs in a trap, 2D, brownian": Case(

@@ -158,7 +158,7 @@ def test_a_cutoff_above_half_the_box_is_refused_or_flagged():
 def test_a_soft_core_and_a_spring_are_smooth_where_particles_coincide(backend):
     interaction = md.pair(lambda p, r: jnp.exp(-r * r), cutoff=2, backend=backend)
     interaction += md.bonds(lambda p, r: potentials.harmonic(r, 5.0), [(0, 1)])
-    dynamics = md.brownian(interaction, n=2, box=(5, 5), kT=0, dt=0.1)
+    dynamics = md.brownian(interaction, n=2, box=(5, 5), kT=0, dt=0.1, positions=np.eye(2))
     state = dynamics.init(KEY, None)
     moved = lambda x: dynamics.step(None, state.replace(position=x)).position[0, 0]
     value, gradient = jax.jit(jax.value_and_grad(moved))(jnp.ones((2, 2)))

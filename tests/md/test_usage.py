@@ -121,7 +121,7 @@ MISTAKES = {
     "box must be a constant": lambda: jax.jit(lambda side: system(box=(side, side)))(5.0),
     "number of particles must be an integer": lambda: system(n=2.0),
     "dt must be a finite number above zero": lambda: system(dt=0),
-    "kT must be a finite number zero or more": lambda: system(kT=-1),
+    "kT must be a finite number of zero or more": lambda: system(kT=-1),
     r"kT\(params, time\) must return one number": lambda: start(kT=lambda p, t: np.ones(2)),
     "gamma must be a finite number above zero": lambda: system(integrator=md.brownian, gamma=0),
     "gamma must be one number": lambda: system(gamma=[1, 2]),
@@ -149,3 +149,8 @@ MISTAKES = {
 def test_a_mistake_gets_its_cause_and_cure(message):
     with pytest.raises((ValueError, TypeError), match=message):
         MISTAKES[message]()
+
+
+def test_bonds_warn_of_the_default_start():
+    with pytest.warns(UserWarning, match="Pass positions="):
+        system(md.bonds(soft, [(0, 1)]))
