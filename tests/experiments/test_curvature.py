@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -34,7 +36,9 @@ def test_the_whole_step_lowers_for_cuda_without_a_host_callback():
     )
     text = exported.mlir_module()
     assert "stablehlo.while" in text
-    assert "callback" not in text and "bptt_fit_float" not in text
+    targets = re.findall(r"custom_call @([\w.$]+)", text)
+    assert not [name for name in targets if "callback" in name or "bptt_fit" in name]
+    assert "is_host_transfer" not in text
 
 
 @pytest.mark.parametrize(

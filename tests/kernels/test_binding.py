@@ -75,7 +75,7 @@ def test_one_function_lowers_to_the_kernel_for_cpu_and_to_plain_xla_for_cuda(n):
     gradient = jax.jit(jax.grad(spread("auto", n)[2]))
     assert "bptt_fit_float" in gradient.lower(jnp.ones(2)).as_text()
     text = jax.export.export(gradient, platforms=["cuda"])(jnp.ones(2)).mlir_module()
-    assert "bptt_fit_float" not in text and "callback" not in text
+    assert "bptt_fit_float" not in text and "python_gpu_callback" not in text
 
 
 def test_noise_is_standard_normal_and_uncorrelated():

@@ -122,7 +122,20 @@ def test_the_headers_compile_for_other_vector_widths(real, target):
     if "-march=native" not in compiler.compiler_command():
         pytest.skip("these are x86 targets")
     source = f'#define BPTT_REAL {real}\n#include "noise.h"\n#include "replica.h"\n'
-    flags = [f"-march={target}", "-fsyntax-only", "-I", str(compiler._HEADERS), "-x", "c++", "-"]
+    source += "void run(bptt::Replica& replica, bptt::Member& member) { replica.run(member); }\n"
+    source += "auto draw(const bptt::Call& call) { return bptt::normals(call, 0, 0, 1); }\n"
+    flags = [
+        f"-march={target}",
+        "-O0",
+        "-c",
+        "-o",
+        os.devnull,
+        "-I",
+        str(compiler._HEADERS),
+        "-x",
+        "c++",
+        "-",
+    ]
     result = subprocess.run(
         [*compiler.compiler_command(), *flags], input=source, text=True, capture_output=True
     )

@@ -1,7 +1,8 @@
 // Vectors of reals, on the vector extensions of GCC and Clang.
 //
-// Every operation has a portable form. x86 intrinsics stand in only where the extensions have no
-// spelling for a single instruction; BPTT_PORTABLE turns them off.
+// Every operation has a portable form. On x86, assembly stands in where the extensions have no
+// spelling for a single instruction; BPTT_PORTABLE turns that off. The intrinsics would do the
+// same, but their header takes longer to compile than most kernels.
 #pragma once
 
 #include <cstring>
@@ -20,7 +21,6 @@
 
 #if defined(__AVX__) && !defined(BPTT_PORTABLE)
 #define BPTT_X86
-#include <immintrin.h>
 #endif
 
 #if defined(__has_builtin) && !defined(BPTT_PORTABLE)
@@ -95,47 +95,63 @@ BPTT_INLINE V by_lane(Function function) {
 }
 
 #ifdef BPTT_X86
-namespace x86 {
-#if BPTT_VECTOR_BYTES == 64
-BPTT_INLINE __m512 sqrt(__m512 x) { return _mm512_sqrt_ps(x); }
-BPTT_INLINE __m512d sqrt(__m512d x) { return _mm512_sqrt_pd(x); }
-BPTT_INLINE __m512 max(__m512 a, __m512 b) { return _mm512_max_ps(a, b); }
-BPTT_INLINE __m512d max(__m512d a, __m512d b) { return _mm512_max_pd(a, b); }
-BPTT_INLINE __m512 min(__m512 a, __m512 b) { return _mm512_min_ps(a, b); }
-BPTT_INLINE __m512d min(__m512d a, __m512d b) { return _mm512_min_pd(a, b); }
-template <int Mode>
-BPTT_INLINE __m512 round(__m512 x) { return _mm512_roundscale_ps(x, Mode); }
-template <int Mode>
-BPTT_INLINE __m512d round(__m512d x) { return _mm512_roundscale_pd(x, Mode); }
-BPTT_INLINE uint32_t bits(__m512 x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x); }
-BPTT_INLINE uint32_t bits(__m512d x) { return _mm512_test_epi64_mask((__m512i)x, (__m512i)x); }
-#else
-BPTT_INLINE __m256 sqrt(__m256 x) { return _mm256_sqrt_ps(x); }
-BPTT_INLINE __m256d sqrt(__m256d x) { return _mm256_sqrt_pd(x); }
-BPTT_INLINE __m256 max(__m256 a, __m256 b) { return _mm256_max_ps(a, b); }
-BPTT_INLINE __m256d max(__m256d a, __m256d b) { return _mm256_max_pd(a, b); }
-BPTT_INLINE __m256 min(__m256 a, __m256 b) { return _mm256_min_ps(a, b); }
-BPTT_INLINE __m256d min(__m256d a, __m256d b) { return _mm256_min_pd(a, b); }
-template <int Mode>
-BPTT_INLINE __m256 round(__m256 x) { return _mm256_round_ps(x, Mode); }
-template <int Mode>
-BPTT_INLINE __m256d round(__m256d x) { return _mm256_round_pd(x, Mode); }
-BPTT_INLINE uint32_t bits(__m256 x) { return _mm256_movemask_ps(x); }
-BPTT_INLINE uint32_t bits(__m256d x) { return _mm256_movemask_pd(x); }
-#endif
-}  // namespace x86
+// The instruction for floats or for doubles.
+#define BPTT_ASM(single, other, operands, ...)  \
+  if constexpr (kSingle) {                      \
+    asm(single " " operands : __VA_ARGS__);     \
+  } else {                                      \
+    asm(other " " operands : __VA_ARGS__);      \
+  }
 
-BPTT_INLINE V sqrt(V x) { return x86::sqrt(x); }
-BPTT_INLINE V at_least(V x, V bound) { return x86::max(bound, x); }
-BPTT_INLINE V at_most(V x, V bound) { return x86::min(bound, x); }
-BPTT_INLINE V rint(V x) { return x86::round<_MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC>(x); }
-BPTT_INLINE V floor(V x) { return x86::round<_MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC>(x); }
-BPTT_INLINE V trunc(V x) { return x86::round<_MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC>(x); }
-BPTT_INLINE uint32_t lane_bits(Mask mask) { return x86::bits(reinterpret<V>(mask)); }
+BPTT_INLINE V sqrt(V x) {
+  V root;
+  BPTT_ASM("vsqrtps", "vsqrtpd", "%1, %0", "=v"(root) : "v"(x))
+  return root;
+}
+
+// A NaN in x passes through both.
+BPTT_INLINE V at_least(V x, V bound) {
+  V result;
+  BPTT_ASM("vmaxps", "vmaxpd", "%1, %2, %0", "=v"(result) : "v"(x), "v"(bound))
+  return result;
+}
+BPTT_INLINE V at_most(V x, V bound) {
+  V result;
+  BPTT_ASM("vminps", "vminpd", "%1, %2, %0", "=v"(result) : "v"(x), "v"(bound))
+  return result;
+}
+
+template <int Mode>
+BPTT_INLINE V rounded(V x) {
+  constexpr int kQuiet = 8;  // raises no "inexact" flag
+  V whole;
+#if BPTT_VECTOR_BYTES == 64
+  BPTT_ASM("vrndscaleps", "vrndscalepd", "%2, %1, %0", "=v"(whole) : "v"(x), "n"(Mode | kQuiet))
 #else
-#define BPTT_BY_LANE(name)                                                                    \
-  BPTT_INLINE V name(V x) {                                                                   \
-    return by_lane([&](int l) { return kSingle ? __builtin_##name##f(x[l]) : real(__builtin_##name(x[l])); }); \
+  BPTT_ASM("vroundps", "vroundpd", "%2, %1, %0", "=x"(whole) : "x"(x), "n"(Mode | kQuiet))
+#endif
+  return whole;
+}
+BPTT_INLINE V rint(V x) { return rounded<0>(x); }
+BPTT_INLINE V floor(V x) { return rounded<1>(x); }
+BPTT_INLINE V trunc(V x) { return rounded<3>(x); }
+
+BPTT_INLINE uint32_t lane_bits(Mask mask) {
+#if BPTT_VECTOR_BYTES == 64
+  uint16_t bits;
+  BPTT_ASM("vptestmd", "vptestmq", "%1, %1, %0", "=k"(bits) : "v"(mask))
+#else
+  uint32_t bits;
+  BPTT_ASM("vmovmskps", "vmovmskpd", "%1, %0", "=r"(bits) : "x"(mask))
+#endif
+  return bits;
+}
+#else
+#define BPTT_BY_LANE(name)                                                           \
+  BPTT_INLINE V name(V x) {                                                          \
+    return by_lane([&](int l) {                                                      \
+      return kSingle ? __builtin_##name##f(x[l]) : real(__builtin_##name(x[l]));     \
+    });                                                                              \
   }
 BPTT_BY_LANE(sqrt)
 BPTT_BY_LANE(rint)
