@@ -19,6 +19,9 @@ from bptt_fit.kernels.neighbors import PairList, largest_of_replicas, pair_list
 from bptt_fit.kernels.system import Run, System, Term, minimum_image
 
 _SKIN = 0.12  # of the cutoff
+# Among so few particles, a search at every step costs less than the pairs in a skin.
+_SKINLESS = 100
+_LEAST_CHUNK = 128
 
 # Where a masked pair is put, in cutoffs: in range, and on no axis or plane of symmetry.
 _HARMLESS = (0.48, 0.54, 0.3)
@@ -54,7 +57,7 @@ def _start(system: System, term: Term, layout: Layout) -> _Listed:
         indices = (jnp.asarray(x, jnp.int32) for x in (first, second))
         return _Listed(PairList(*indices, jnp.int32(len(first))), None)  # type: ignore[call-arg]
     pairs = n * min(term.max_neighbors, n - 1) // 2
-    chunk = max(256, -(-pairs // layout.chunks))
+    chunk = max(_LEAST_CHUNK, -(-pairs // layout.chunks))
     empty = jnp.zeros(-(-pairs // chunk) * chunk, jnp.int32)
     never = jnp.full((n, system.box.size), jnp.inf, system.box.dtype)
     return _Listed(PairList(empty, empty, jnp.int32(0)), never)
@@ -117,7 +120,7 @@ def _summed(function: Callable[..., Any], zero: Any, lists: list[_Listed], layou
         if anchor is None:
             total = add(total, columns) if len(number) else total
             continue
-        size, length = largest_of_replicas(pairs.size), max(256, len(number) // layout.chunks)
+        size, length = largest_of_replicas(pairs.size), max(_LEAST_CHUNK, len(number) // layout.chunks)
 
         def visit(total: Any, chunk: Any, size: Any = size, add: Any = add) -> Any:
             return lax.cond(chunk[2][0] < size, add, lambda same, _: same, total, chunk), None
@@ -167,7 +170,8 @@ def _move(run: Run, stage: jax.Array, q: jax.Array, p: jax.Array) -> tuple[jax.A
 
 def _follow(system: System, lists: list[_Listed], q: jax.Array) -> list[_Listed]:
     pairs = zip(system.terms, lists, strict=True)
-    return [_refreshed(system, term, listed, q, _SKIN) for term, listed in pairs]
+    skin = _SKIN if len(q) > _SKINLESS else 0.0
+    return [_refreshed(system, term, listed, q, skin) for term, listed in pairs]
 
 
 def _run(layout: Layout, run: Run, record: bool) -> tuple[Arrays, Arrays]:

@@ -89,7 +89,7 @@ def verlet(state, params):
     [
         ("fused", reference.CPU, 100),
         ("fused", reference.CPU, 2100),
-        ("xla", reference.CPU, 100),
+        ("xla", reference.CPU, 120),
         ("xla", reference.ACCELERATOR, 450),
     ],
 )
