@@ -63,8 +63,8 @@ def compare(name, rounds, thorough):
 
     skins = (0.06, 0.12, 0.2) if thorough else (0.12,)
     ways = [peer.Way("checked", counts[0], skin) for skin in skins]
-    ways += [peer.Way("fixed", count, skin) for count in counts for skin in skins]
-    ways += [peer.Way("all", count) for count in counts[: 1 + thorough] if not large]
+    ways += [peer.Way("fixed", count, skin) for count in counts[not thorough :] for skin in skins]
+    ways += [peer.Way("all", count) for count in counts if thorough and not large]
     for way in ways:
         every = steps_within_skin(system, first(way.replicas), way.skin, steps)
         bodies = peer.bodies(system, first(way.replicas))

@@ -8,10 +8,15 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
+_ARENA_MAX = -8
+
 
 def use_cores(count):
     """Confine this process and its children. Call it before JAX starts its threads."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+    # One malloc arena, or freed memory stays with its thread and hides the next call's use.
+    ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)
+    os.environ["MALLOC_ARENA_MAX"] = "1"
 
 
 def seconds(function):

@@ -68,7 +68,7 @@ def main():
     parser.add_argument("what", choices=["particles", "cores"])
     parser.add_argument("--particles", type=int, nargs="+", default=[1000, 10_000, 100_000])
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     if options.what == "particles":
         measure.use_cores(1)
