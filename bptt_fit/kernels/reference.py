@@ -120,7 +120,8 @@ def _summed(function: Callable[..., Any], zero: Any, lists: list[_Listed], layou
         if anchor is None:
             total = add(total, columns) if len(number) else total
             continue
-        size, length = largest_of_replicas(pairs.size), max(_LEAST_CHUNK, len(number) // layout.chunks)
+        size = largest_of_replicas(pairs.size)
+        length = max(_LEAST_CHUNK, len(number) // layout.chunks)
 
         def visit(total: Any, chunk: Any, size: Any = size, add: Any = add) -> Any:
             return lax.cond(chunk[2][0] < size, add, lambda same, _: same, total, chunk), None
