@@ -1,6 +1,5 @@
 """Checks on the arguments that describe a system of particles."""
 
-from numbers import Integral
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ from bptt_fit.types import PyTree
 MAX_PARTICLES = 4_000_000
 MAX_BONDS = 16_000_000
 MAX_COLUMNS = 64
-MAX_STEPS = 2**31 - 1
 
 # Integers travel through the kernel as reals.
 _LARGEST_INTEGER = 2**24
@@ -33,12 +31,6 @@ def scalar(name: str, value: Any, *, or_zero: bool = False) -> None:
     positive(name, value, or_zero=or_zero)
     if np.ndim(value):
         raise ValueError(f"{name} must be one number; got shape {np.shape(value)}.")
-
-
-def count(name: str, value: Any, most: int, least: int = 1) -> None:
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if not whole or not least <= int(value) <= most:
-        raise ValueError(f"{name} must be an integer from {least} to {most:,}; got {value!r}.")
 
 
 def known(name: str, value: Any, cure: str) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from bptt_fit import kernels
+from bptt_fit.checks import check_count
 from bptt_fit.kernels import Backend
 from bptt_fit.md import arguments, probes, rotation
 from bptt_fit.md.terms import Term
@@ -78,7 +79,7 @@ def _pairs(
 ) -> "Interaction":
     arguments.known("cutoff", cutoff, "To learn a range, use md.potentials.smooth_cutoff below it.")
     arguments.scalar("cutoff", cutoff)
-    arguments.count("max_neighbors", max_neighbors, arguments.MAX_PARTICLES)
+    check_count("max_neighbors", max_neighbors, 1, arguments.MAX_PARTICLES)
     data = arguments.table("per_particle", per_particle)
     term = Term("pair", fn, oriented, data, float(cutoff), int(max_neighbors), check_cutoff)
     return Interaction((term,), backend)
@@ -102,7 +103,7 @@ def bonds(
             "pairs must be integers of shape [bonds, 2], such as [(0, 1), (1, 2)]; got "
             f"{listed.dtype} of shape {list(listed.shape)}."
         )
-    arguments.count("The number of bonds", len(listed), arguments.MAX_BONDS)
+    check_count("The number of bonds", len(listed), 1, arguments.MAX_BONDS)
     if (wrong := (listed < 0).any(1) | (listed[:, 0] == listed[:, 1])).any():
         raise ValueError(
             f"Bond {wrong.argmax()} is {listed[wrong.argmax()].tolist()}. A bond joins two "
@@ -205,7 +206,7 @@ def too_small(interaction: Interaction, box: jax.Array) -> jax.Array:
 
 def check_sizes(interaction: Interaction, n: int, box: Any) -> None:
     """Refuse an interaction that does not suit `n` particles in `box`."""
-    arguments.count("The number of particles", n, arguments.MAX_PARTICLES)
+    check_count("The number of particles", n, 1, arguments.MAX_PARTICLES)
     arguments.box(box)
     arguments.fits_box("The cutoff", longest_cutoff(interaction), box)
     for term in terms_of(interaction):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from bptt_fit.checks import check_count
 from bptt_fit.kernels import minimum_image
 from bptt_fit.kernels.neighbors import NeighborTable, neighbor_table
 from bptt_fit.md import arguments
@@ -51,7 +52,7 @@ def neighborhood(state: State, reach: Any, max_neighbors: int, tries: int = 1) -
 
     While they do not fit and `tries` remain, the search is repeated with a shorter reach.
     """
-    arguments.count("max_neighbors", max_neighbors, arguments.MAX_PARTICLES)
+    check_count("max_neighbors", max_neighbors, 1, arguments.MAX_PARTICLES)
     position, box = geometry(state)
     capacity = max(1, min(max_neighbors, len(position) - 1))
     found, most = _search(position, box, reach, capacity, tries)

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bptt_fit.md import arguments, harmonics
+from bptt_fit.checks import check_count
+from bptt_fit.md import harmonics
 from bptt_fit.md.neighborhood import (
     Neighborhood,
     bond_weight,
@@ -42,7 +43,7 @@ def bond_order(
     Bonds fade from `cutoff − width` to `cutoff + width`, as in `coordination`. Without a cutoff,
     they fade from 1.13 to 1.41 times the mean distance to the nearest neighbour.
     """
-    arguments.count("symmetry", symmetry, harmonics.MAX_DEGREE)
+    check_count("symmetry", symmetry, 1, harmonics.MAX_DEGREE)
     if cutoff is None and width is not None:
         raise ValueError("width needs a cutoff. Give both, or neither.")
     near, weight = (
@@ -82,7 +83,7 @@ def nematic_order(state: State, axis: int = -1) -> jax.Array:
     """
     frames = frames_of(state, "nematic_order")
     n, dimension, _ = frames.shape
-    arguments.count("axis", axis, dimension - 1, least=-dimension)
+    check_count("axis", axis, -dimension, dimension - 1)
     u = frames[:, axis]
     tensor = (dimension * u.T @ u / n - jnp.eye(dimension, dtype=u.dtype)) / (dimension - 1)
     # With the director held still the first derivative is exact, and finite at equal eigenvalues.

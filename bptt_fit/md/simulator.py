@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from bptt_fit import kernels
+from bptt_fit.checks import MAX_STEPS, check_count
 from bptt_fit.md import arguments, interactions, moves, probes, rotation
 from bptt_fit.md.interactions import Interaction
 from bptt_fit.md.state import Particles
@@ -75,7 +76,7 @@ class Simulator:
 
     def advance(self, params: Params, state: Particles, steps: int) -> Particles:
         self._check(state)
-        arguments.count("steps", steps, arguments.MAX_STEPS, least=0)
+        check_count("steps", steps, 0, MAX_STEPS)
         moved: Particles = self._compiled_advance(self.numbers, params, state, steps)
         return moved
 

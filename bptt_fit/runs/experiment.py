@@ -2,20 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import jax
 
+from bptt_fit.checks import check_count
 from bptt_fit.errors import InputError
 from bptt_fit.store import Run
 from bptt_fit.types import Dynamics, Params, PyTree, State
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-# Keys are derived from 32-bit integers, so larger seeds and iterations would repeat smaller ones.
-MAX_COUNT = 2**32 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,12 +73,3 @@ class Experiment:
 def dynamics_of(experiment: Experiment) -> Dynamics | None:
     """The system under the step. A hand-written simulation shows none."""
     return getattr(getattr(experiment.step, "simulation", None), "dynamics", None)
-
-
-def check_count(name: str, value: Any, least: int = 0) -> int:
-    """`value` as an int, if it is a whole number from `least` to `MAX_COUNT`."""
-    if isinstance(value, Integral) and not isinstance(value, bool):
-        count = int(value)
-        if least <= count <= MAX_COUNT:
-            return count
-    raise InputError(f"{name} must be a whole number from {least} to {MAX_COUNT}, not {value!r}")

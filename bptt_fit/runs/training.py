@@ -14,9 +14,10 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from bptt_fit.checks import check_count
 from bptt_fit.errors import InputError, StorageError
 from bptt_fit.runs import provenance, scripts
-from bptt_fit.runs.experiment import Experiment, check_count, dynamics_of
+from bptt_fit.runs.experiment import Experiment, dynamics_of
 from bptt_fit.runs.iteration import Stream, iterate, start, stream_key
 from bptt_fit.runs.picture import picture_path, save_picture
 from bptt_fit.runs.recorder import Recorder
