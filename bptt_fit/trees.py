@@ -1,12 +1,13 @@
 """Pytree helpers shared by the step and the estimators."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import partial_eval
 from jax.typing import ArrayLike
 
 from bptt_fit.types import Params, PyTree
@@ -52,6 +53,13 @@ def all_finite(tree: PyTree) -> jax.Array:
     """Whether no leaf holds NaN or infinity. Keys, integers and booleans cannot."""
     leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)]
     return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves], bool).all()
+
+
+def reads_first(function: Callable[..., PyTree], first: PyTree, *others: PyTree) -> list[bool]:
+    """For each leaf of `function(first, *others)`, whether it is computed from `first`."""
+    jaxpr, count = jax.make_jaxpr(function)(first, *others).jaxpr, len(jax.tree.leaves(first))
+    wanted = np.eye(len(jaxpr.outvars), dtype=bool).tolist()
+    return [any(partial_eval.dce_jaxpr(jaxpr, one)[1][:count]) for one in wanted]
 
 
 def widen(x: ArrayLike) -> jax.Array:

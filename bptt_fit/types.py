@@ -30,6 +30,11 @@ class Dynamics:
         cautions: `(params) -> flags`. A raised flag says that the parameters lie outside what the
             model represents well. `train` warns of one that is raised from the start, and stops
             if the fit raises one.
+        energy: `(params, state) -> U`, the potential energy whose Boltzmann distribution the
+            steps sample. Only `reweighting` needs this and the next two.
+        kT: the thermostat's temperature, or `params -> kT`.
+        driven: whether the energy or the temperature changes with time, so that there is no
+            equilibrium; or `params -> bool`.
     """
 
     init: Callable[[jax.Array, Params], State]
@@ -38,6 +43,25 @@ class Dynamics:
     refresh: Callable[[Params, State], State] | None = field(default=None, kw_only=True)
     faults: Callable[[Params, State], Flags] | None = field(default=None, kw_only=True)
     cautions: Callable[[Params], Flags] | None = field(default=None, kw_only=True)
+    energy: Callable[[Params, State], jax.Array] | None = field(default=None, kw_only=True)
+    kT: float | Callable[[Params], jax.Array] | None = field(default=None, kw_only=True)
+    driven: bool | Callable[[Params], bool] = field(default=False, kw_only=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Jackknife:
+    """How to recompute samples that share a quantity, such as an ensemble's mean.
+
+    Attributes:
+        samples: `keep [replica] -> results.grad` as it would be if only the replicas to keep had
+            gone into what is shared.
+        groups: the most calls that are worth their cost. Beyond that many replicas, they are left
+            out in groups.
+    """
+
+    samples: Callable[[jax.Array], Params]
+    groups: int = field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -52,6 +76,12 @@ class Results:
         faults: flags `[replica, window]`; the step drops a sample that has one raised.
         cautions: scalar flags, from `Dynamics.cautions`.
         metrics: further named arrays to record.
+        shorter: the gradients that shorter windows with the same ends would give, with leaves
+            `[length, replica, window, *shape]`. Each length is half of the next, and the last is
+            half of the window.
+        jackknife: for the error bars, where the replicas' samples are not independent.
+        curvature: by source, `() -> rows`: the parameters' tree with a leading axis, whose outer
+            products sum to the curvature. Nothing is computed until one is called.
     """
 
     grad: Params
@@ -59,4 +89,7 @@ class Results:
     state: State
     faults: Flags = field(default_factory=dict)
     cautions: Flags = field(default_factory=dict)
-    metrics: Mapping[str, jax.Array] = field(default_factory=dict)
+    metrics: Mapping[str, PyTree] = field(default_factory=dict)
+    shorter: Params | None = None
+    jackknife: Jackknife | None = None
+    curvature: Mapping[str, Callable[[], Params]] = field(default_factory=dict)

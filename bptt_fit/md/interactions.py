@@ -1,7 +1,7 @@
 """Potential energies: pairs within a cutoff, bonds, external fields, and sums of them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, get_args
 
@@ -14,7 +14,7 @@ from bptt_fit import kernels
 from bptt_fit.checks import check_count
 from bptt_fit.kernels import Backend
 from bptt_fit.md import arguments, probes, rotation
-from bptt_fit.md.terms import Term
+from bptt_fit.md.terms import Quantity, Term
 from bptt_fit.trees import is_traced
 from bptt_fit.types import Params, PyTree
 
@@ -170,16 +170,17 @@ class Interaction:
         can be differentiated in every argument, in either mode, to any order. If pairs would be
         lost it raises an error, or under a JAX transformation gives NaN.
         """
-        return strained_energy(self, params, position, orientation, box, 1.0)
+        return total("energy", self, params, position, orientation, box)
 
     @cached_property
     def _evaluate(self) -> Callable[..., tuple[jax.Array, jax.Array]]:
-        def evaluate(params: Params, coordinates: jax.Array, box: jax.Array, scale: Any) -> Any:
-            system = build_system(self, lambda _: params, coordinates, box, [], scale)
-            total, overflowed = kernels.energy(system)
-            return total * jnp.where(too_small(self, box), jnp.nan, 1), overflowed
+        def evaluate(quantity: Quantity, params: Params, coordinates: Any, box: jax.Array) -> Any:
+            terms = tuple(replace(term, quantity=quantity) for term in self._terms)
+            system = build_system(replace(self, _terms=terms), lambda _: params, coordinates, box)
+            value, overflowed = kernels.energy(system)
+            return value * jnp.where(too_small(self, box), jnp.nan, 1), overflowed
 
-        return jax.jit(evaluate)
+        return jax.jit(evaluate, static_argnums=0)
 
 
 def terms_of(interaction: Interaction) -> tuple[Term, ...]:
@@ -217,10 +218,15 @@ def check_sizes(interaction: Interaction, n: int, box: Any) -> None:
             )
 
 
-def strained_energy(
-    interaction: Interaction, params: Params, position: Any, orientation: Any, box: Any, scale: Any
+def total(
+    quantity: Quantity,
+    interaction: Interaction,
+    params: Params,
+    position: Any,
+    orientation: Any,
+    box: Any,
 ) -> jax.Array:
-    """The energy with every separation multiplied by `scale`."""
+    """The sum of `quantity` over all pairs, bonds and particles."""
     position = jnp.asarray(position)
     position = position.astype(jnp.result_type(position, float, jnp.float32))
     box = jnp.asarray(box) if is_traced(*jax.tree.leaves(box)) else box
@@ -237,11 +243,11 @@ def strained_energy(
         coordinates = jnp.concatenate([position, turns.reshape(len(position), -1)], axis=1)
     for term in terms_of(interaction):
         probes.check(term, params, len(box))
-    sides, scale = (jnp.asarray(x, position.dtype) for x in (box, scale))
-    total, overflowed = interaction._evaluate(params, coordinates, sides, scale)
+    sides = jnp.asarray(box, position.dtype)
+    value, overflowed = interaction._evaluate(quantity, params, coordinates, sides)
     if not is_traced(overflowed) and overflowed:
         raise ValueError(OVERFLOW)
-    return total
+    return value
 
 
 def checked_orientation(name: str, orientation: Any, position: jax.Array) -> jax.Array:
@@ -265,8 +271,7 @@ def build_system(
     params_at: Callable[[jax.Array], Params],
     coordinates: jax.Array,
     box: jax.Array,
-    leading: Sequence[jax.Array],
-    scale: Any = 1.0,
+    leading: Sequence[jax.Array] = (),
 ) -> kernels.System:
     """The interaction for the kernels. `leading` are attributes `[n, k]` to go before its own."""
     (n, moving), dtype = coordinates.shape, coordinates.dtype
@@ -278,7 +283,7 @@ def build_system(
     def energy(term: Term, start: int, stage: Any, dr: Any, row_i: Any, row_j: Any, k: Any) -> Any:
         rows = [row[:moving] for row in (row_i, row_j)]
         columns = [row[start : start + term.columns] for row in (row_i, row_j)]
-        return term.energy(params_at(stage), scale * dr, rows, columns, k).astype(dtype)
+        return term.value(params_at(stage), dr, rows, columns, k).astype(dtype)
 
     row = jax.ShapeDtypeStruct((moving + attributes.shape[1],), dtype)
     built = []

@@ -15,7 +15,7 @@ from bptt_fit.checks import MAX_STEPS, check_count
 from bptt_fit.md import arguments, interactions, moves, probes, rotation
 from bptt_fit.md.interactions import Interaction
 from bptt_fit.md.state import Particles
-from bptt_fit.trees import shapes
+from bptt_fit.trees import is_traced, reads_first, shapes
 from bptt_fit.types import Dynamics, Flags, Params
 
 # A kernel call tabulates the schedule for each of its steps, so long runs are cut into pieces.
@@ -64,6 +64,9 @@ class Simulator:
             advance=self.advance,
             faults=self.faults,
             cautions=self.cautions,
+            energy=self.energy,
+            kT=self.bath if self._has_bath else None,
+            driven=self.driven,
         )
 
     def init(self, key: jax.Array, params: Params) -> Particles:
@@ -100,6 +103,28 @@ class Simulator:
             for sentence, flag in probes.cautions(term, at_start, len(self.box), kT).items():
                 flags[sentence] = flags.get(sentence, False) | flag
         return flags
+
+    def energy(self, params: Params, state: Particles) -> jax.Array:
+        """The forces ignore a jump at the cutoff, so what they sample is the shifted energy."""
+        place = state.position, state.orientation, state.box
+        at_time = self.schedule(params, state.time)
+        return interactions.total("shifted energy", self.interaction, at_time, *place)
+
+    def bath(self, params: Params) -> jax.Array:
+        return self._kT(self.numbers, params, jnp.zeros(()))
+
+    def driven(self, params: Params) -> bool:
+        def conditions(time: jax.Array, params: Params) -> Any:
+            return self.schedule(params, time), self._kT(self.numbers, params, time)
+
+        return any(reads_first(conditions, jnp.zeros(()), params))
+
+    @property
+    def _has_bath(self) -> bool:
+        """Whether some freedom feels friction and noise."""
+        _, gamma, rotational, kT = self.numbers
+        zero = lambda x: x is not None and not is_traced(x) and x == 0
+        return not (zero(kT) or (zero(gamma) and (self.inertia is None or zero(rotational))))
 
     def _check(self, state: Particles) -> None:
         """Refuse a state that `init` could not have made."""

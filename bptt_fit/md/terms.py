@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,9 @@ import numpy as np
 from bptt_fit.md import potentials
 from bptt_fit.md.rotation import frame
 from bptt_fit.types import Params, PyTree
+
+Quantity: TypeAlias = Literal["energy", "shifted energy", "virial"]
+"""What is summed: U itself, U less its value at the cutoff, or r dU/dr."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,7 @@ class Term:
     check_cutoff: bool = False
     pairs: np.ndarray[Any, Any] | None = None
     per_bond: PyTree = None
+    quantity: Quantity = "energy"
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -84,10 +89,23 @@ class Term:
             )
         return jnp.asarray(energy)
 
-    def energy(
+    def value(
         self, params: Params, dr: jax.Array, rows: Any, columns: Any, number: jax.Array
     ) -> jax.Array:
-        """One pair's, bond's or particle's energy. `rows` holds two particles' coordinates."""
+        """One pair's, bond's or particle's `quantity`. `rows` holds two particles' coordinates."""
+        energy = partial(self._energy, params, rows, columns, number)
+        if self.quantity == "virial":
+            return jnp.asarray(jax.jvp(lambda dr: energy(dr).astype(dr.dtype), [dr], [dr])[1])
+        if self.quantity == "energy" or self.cutoff is None:
+            return energy(dr)
+        # Just inside, since the function may apply the cutoff itself.
+        edge = self.cutoff * (1 - 8 * float(jnp.finfo(dr.dtype).eps))
+        direction = dr / _length(dr) if self.oriented else jnp.eye(len(dr), dtype=dr.dtype)[0]
+        return energy(dr) - energy(edge * direction)
+
+    def _energy(
+        self, params: Params, rows: Any, columns: Any, number: jax.Array, dr: jax.Array
+    ) -> jax.Array:
         dimension = len(dr)
         data = [self.data(x) for x in columns]
         turns = [row[dimension:] if dimension == 3 else row[-1] for row in rows]
