@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,9 @@ class Objective:
             the gradient is the mean of `weights * samples`.
         project: `params -> params`: the hooks, then the bounds.
         exact: whether the gradient is the exact derivative of `loss`, as a line search assumes.
+        curvature: by source (`"gauss_newton"`, `"fisher"`), `() -> rows`: the parameters' tree
+            with a leading axis, whose outer products sum to the curvature. Only a call costs.
+        free: booleans like the parameters; false where frozen, or pressed against a bound.
     """
 
     loss: Callable[[Params], jax.Array]
@@ -32,6 +35,8 @@ class Objective:
     weights: jax.Array | None = field(default=None, kw_only=True)
     project: Callable[[Params], Params] = field(default=lambda params: params, kw_only=True)
     exact: bool = field(default=False, kw_only=True)
+    curvature: Mapping[str, Callable[[], Params]] = field(default_factory=dict, kw_only=True)
+    free: Params = field(default=None, kw_only=True)
 
     def __call__(self, params: Params) -> jax.Array:
         """The loss at `params`."""

@@ -4,7 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from bptt_fit import trees
+from bptt_fit.pipeline import quality
+from bptt_fit.pipeline.averaging import Averaging, Estimate
 from bptt_fit.pipeline.packing import unpack
 from bptt_fit.types import Flags, Params, PyTree
 
@@ -18,7 +22,15 @@ class Info:
         loss: the weighted mean over the kept samples; NaN if there are none, or there is no loss.
         grad: the mean gradient that the update rule got, like the parameters.
         grad_error: its standard error over replicas; NaN with fewer than two.
-        grad_norm: its L2 norm over all leaves.
+        units: how many independent replicas, or groups of them, that error comes from. An interval
+            takes Student's t with one degree of freedom fewer.
+        grad_norm: the gradient's L2 norm over all leaves.
+        free_grad: the gradient, less what bounds and hooks would undo. It is 0 at an optimum.
+        snr: the norm of `free_grad` over that of its error; about 1 for pure noise.
+        unclipped_snr: the same, had nothing been clipped.
+        clip_cosine: of the angle by which clipping turned `free_grad`.
+        growth: the median ratio of a sample's norm to that from half of the window; NaN if the
+            estimator has no such gradients.
         sample_norm: each sample's norm over all leaves, before clipping: `[replica, window]`.
         dropped: how many samples were not finite, or had a fault.
         dropped_share: their share of all samples.
@@ -30,7 +42,13 @@ class Info:
     loss: jax.Array
     grad: Params
     grad_error: Params
+    units: jax.Array
     grad_norm: jax.Array
+    free_grad: Params
+    snr: jax.Array
+    unclipped_snr: jax.Array
+    clip_cosine: jax.Array
+    growth: jax.Array
     sample_norm: jax.Array
     dropped: jax.Array
     dropped_share: jax.Array
@@ -52,3 +70,45 @@ class StepResults:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(unpack(self._packed), name)
+
+
+def report(
+    results: Any,
+    averaging: Averaging,
+    estimate: Estimate,
+    freedom: quality.Freedom,
+    rejections: Flags,
+) -> Info:
+    """Measure one step's gradient."""
+    screened, _, samples, _, grad, loss = estimate
+    kept, extra = screened.kept, screened.kept.ndim
+    shrunk = jnp.zeros_like(kept)
+    for raw, used in zip(*map(jax.tree.leaves, (screened.grad, samples)), strict=True):
+        shrunk |= ((used != raw) & (used != 0)).any(range(extra, raw.ndim))
+
+    mean, unclipped, units = averaging.with_errors(results, estimate)
+    free, free_unclipped = freedom.part_of(mean), freedom.part_of(unclipped)
+    growth = jnp.array(jnp.nan)
+    if getattr(results, "shorter", None) is not None:
+        # By replica, since the windows of a full trajectory are shares of one gradient.
+        whole = jax.tree.map(lambda g: g.mean(1), results.grad)
+        half = jax.tree.map(lambda g: g[-1].mean(1), results.shorter)
+        growth = quality.growth(averaging.unfrozen(whole), averaging.unfrozen(half), kept.all(1))
+    return Info(
+        loss=jnp.array(jnp.nan) if loss is None else loss,
+        grad=grad,
+        grad_error=mean.error,
+        units=units,
+        grad_norm=trees.tree_norm(grad),
+        free_grad=free.grad,
+        snr=quality.signal_to_noise(free),
+        unclipped_snr=quality.signal_to_noise(free_unclipped),
+        clip_cosine=quality.cosine(free.grad, free_unclipped.grad),
+        growth=growth,
+        sample_norm=trees.tree_norm(results.grad, keep=extra),
+        dropped=(~kept).sum(),
+        dropped_share=(~kept).mean(),
+        clipped_share=shrunk.sum() / jnp.maximum(kept.sum(), 1),
+        rejected=jnp.any(jnp.stack(list(rejections.values()))),
+        reasons={**screened.reasons, **rejections},
+    )

@@ -42,12 +42,14 @@ def weigh(grad: Params, weights: jax.Array) -> Params:
     return jax.tree.map(lambda g: g * trees.expand(weights, np.ndim(g)), grad)
 
 
-def standard_error(grad: Params, mean: Params, weights: jax.Array, axis: int | None) -> Params:
+def standard_error(
+    grad: Params, mean: Params, weights: jax.Array, axis: int | None
+) -> tuple[Params, jax.Array]:
     """The standard error of a weighted mean, with the replicas along `axis` as independent units.
 
     A replica's windows are correlated, so their residuals are summed before they are squared:
     error² = n / (n - 1) Σᵢ (Σⱼ wᵢⱼ (gᵢⱼ - mean) / Σw)², over the n replicas that carry weight.
-    It is NaN for fewer than two.
+    It is NaN for fewer than two. n is returned too.
     """
     others = tuple(a for a in range(weights.ndim) if a != axis)
     n = jnp.count_nonzero(weights.sum(others))
@@ -58,4 +60,4 @@ def standard_error(grad: Params, mean: Params, weights: jax.Array, axis: int | N
         residuals = jnp.moveaxis(residuals, 0, -1) if axis is not None else residuals
         return (correction * trees.norm(residuals, keep=m.ndim)).astype(m.dtype)
 
-    return jax.tree.map(error, grad, mean)
+    return jax.tree.map(error, grad, mean), n

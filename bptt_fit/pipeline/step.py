@@ -3,22 +3,22 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from bptt_fit import trees
 from bptt_fit.pipeline import guard
-from bptt_fit.pipeline.bounds import check_order, frozen_entries, map_into_bounds
-from bptt_fit.pipeline.clipping import Clipping, adaptive_grad_clip, check_clipping
+from bptt_fit.pipeline.averaging import Averaging, Estimate
+from bptt_fit.pipeline.bounds import check_order, free_entries, frozen_entries, map_into_bounds
+from bptt_fit.pipeline.clipping import Clipping, check_clipping
 from bptt_fit.pipeline.objective import Objective, call_update, with_gradient
 from bptt_fit.pipeline.packing import pack, unpack
-from bptt_fit.pipeline.report import Info, StepResults
-from bptt_fit.pipeline.samples import canonicalize_grad_results, standard_error, weigh
-from bptt_fit.pipeline.screening import Screened, screen
-from bptt_fit.pipeline.time_weights import TIME_WEIGHT_FN, Schedule, as_schedule, time_weights
-from bptt_fit.types import Flags, Params, PyTree, State
+from bptt_fit.pipeline.quality import Freedom
+from bptt_fit.pipeline.report import StepResults, report
+from bptt_fit.pipeline.time_weights import Schedule, as_schedule
+from bptt_fit.types import Params, PyTree, State
 
 Simulation: TypeAlias = Callable[[Params, State, Any], tuple[Any, Any]]
 Hook: TypeAlias = Callable[[Params], Params]
@@ -46,7 +46,7 @@ def fit_bptt(
             parameters' tree with extra leading axes, usually `[replica, window]`.
         optimizer_update: an optax update function.
         clipping: as in `adaptive_grad_clip`. `"auto"` does nothing if the simulation has a true
-            attribute `exact` or `equilibrium`: such gradients do not explode.
+            attribute `exact`, `equilibrium` or `smoothed`: it would only bias such gradients.
         grad_time_weights: a name in `TIME_WEIGHT_FN` or a function of t; by default constant.
         param_rescalings: hooks `params -> params`, applied in order after the update.
         lower_bounds: a tree like the parameters, with `None` for no bound. Bounds are applied last.
@@ -84,17 +84,6 @@ def fit_bptt(
     )
 
 
-class _Estimate(NamedTuple):
-    """The stages from a simulation's results to their mean."""
-
-    screened: Screened
-    clipped: Params
-    samples: Params  # clipped, and zero where frozen
-    weights: jax.Array
-    grad: Params
-    loss: jax.Array | None
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Step:
     """The pure function that `fit_bptt` returns, with its parts as attributes."""
@@ -129,10 +118,21 @@ class Step:
             aux = aux.reset_empty()
         start = pack((md_state, aux))  # a copy, in case the simulation changes aux in place
         results, aux = self.simulation(params, md_state, aux)
-        estimate = self._estimate(params, results)
+        averaging = self._averaging(params)
+        estimate = averaging.estimate(results)
+        free = free_entries(params, estimate.grad, self.lower_bounds, self.upper_bounds)
+        objective = Objective(
+            self._loss(estimate, start),
+            samples=estimate.samples,
+            weights=estimate.weights,
+            project=self._project,
+            exact=getattr(self.simulation, "exact", False) and averaging.is_plain,
+            curvature=getattr(results, "curvature", {}),
+            free=free,
+        )
 
         grad = guard.cast_like(estimate.grad, params)
-        extras = {"grad": grad, "value_fn": self._objective(estimate, start)}
+        extras = {"grad": grad, "value_fn": objective}
         if estimate.loss is not None:
             extras["value"] = estimate.loss
         updates, state = call_update(self.optimizer_update, grad, opt_state, params, **extras)
@@ -150,48 +150,30 @@ class Step:
             guard.BAD_UPDATE: sampled & ~updated,
             guard.BAD_PROJECTION: updated & ~accepted,
         }
-        info = self._report(results, estimate, rejections)
+        freedom = Freedom(params, free, self._rescale if self.hooks else None)
+        info = report(results, averaging, estimate, freedom, rejections)
         params, opt_state = guard.commit(accepted, (projected, state), (params, opt_state))
         return params, opt_state, StepResults(info, pack(results)), pack(aux), estimate.clipped
 
-    def _estimate(self, params: Params, results: Any) -> _Estimate:
+    def _averaging(self, params: Params) -> Averaging:
+        kinds = ("exact", "equilibrium", "smoothed")
+        tame = any(getattr(self.simulation, kind, False) for kind in kinds)
+        clipping = None if tame and isinstance(self.clipping, str) else self.clipping
         frozen = frozen_entries(params, self.lower_bounds, self.upper_bounds)
-        screened = screen(results, params, frozen)
-        clipped = adaptive_grad_clip(screened.grad, params, self._clipping, self.eps)
-        samples = jax.tree.map(lambda g, held: jnp.where(held, 0, g), clipped, frozen)
+        return Averaging(params, frozen, clipping, self.eps, self.schedule, self.time_axis)
 
-        weights = screened.kept.astype(jnp.result_type(*jax.tree.leaves(samples)))
-        # Under the defaults nothing depends on time, so a gradient need not have that axis.
-        if not (self._is_unweighted and self.time_axis == 1):
-            by_time = time_weights(self.schedule, weights.shape, self.time_axis, results.grad)
-            weights *= by_time.astype(weights.dtype)
-        weights /= jnp.where(weights.any(), weights.mean(), 1)
-
-        grad = canonicalize_grad_results(weigh(samples, weights), params)
-        loss = screened.loss
-        if loss is not None:
-            loss = jnp.where(weights.any(), (weights * loss).mean(), jnp.nan)
-        return _Estimate(screened, clipped, samples, weights, grad, loss)
-
-    def _objective(self, estimate: _Estimate, start: PyTree) -> Objective:
+    def _loss(self, estimate: Estimate, start: PyTree) -> Callable[[Params], jax.Array]:
         def value_and_grad(params: Params) -> tuple[jax.Array, Params]:
-            trial = self._estimate(params, self.simulation(params, *unpack(start))[0])
+            trial = self._averaging(params).estimate(self.simulation(params, *unpack(start))[0])
             if trial.loss is None:
                 raise TypeError("This update rule needs the loss. Give the results a .loss.")
             # Otherwise a line search could lower the mean by blowing up the worst replicas.
             lost = ((estimate.weights > 0) & (trial.weights == 0)).any()
             return jnp.where(lost, jnp.inf, trial.loss), trial.grad
 
-        exact = getattr(self.simulation, "exact", False)
-        return Objective(
-            with_gradient(value_and_grad),
-            samples=estimate.samples,
-            weights=estimate.weights,
-            project=self._project,
-            exact=exact and self._clipping is None and self._is_unweighted,
-        )
+        return with_gradient(value_and_grad)
 
-    def _project(self, params: Params) -> Params:
+    def _rescale(self, params: Params) -> Params:
         expected = jax.tree.structure(params), trees.shapes(params)
         for hook in self.hooks:
             params = hook(params)
@@ -200,35 +182,7 @@ class Step:
                     f"Each of param_rescalings must return parameters like those it got, "
                     f"{expected[1]}, but {hook!r} returned {trees.shapes(params)}."
                 )
-        return map_into_bounds(params, self.lower_bounds, self.upper_bounds)
+        return params
 
-    def _report(self, results: Any, estimate: _Estimate, rejections: Flags) -> Info:
-        screened, _, samples, weights, grad, loss = estimate
-        kept, extra = screened.kept, screened.kept.ndim
-        replica_axis = next((a for a in range(extra) if self.time_axis not in (a, a - extra)), None)
-
-        shrunk = jnp.zeros_like(kept)
-        for raw, used in zip(*map(jax.tree.leaves, (screened.grad, samples)), strict=True):
-            shrunk |= ((used != raw) & (used != 0)).any(range(extra, raw.ndim))
-
-        return Info(
-            loss=jnp.array(jnp.nan) if loss is None else loss,
-            grad=grad,
-            grad_error=standard_error(samples, grad, weights, replica_axis),
-            grad_norm=trees.tree_norm(grad),
-            sample_norm=trees.tree_norm(results.grad, keep=extra),
-            dropped=(~kept).sum(),
-            dropped_share=(~kept).mean(),
-            clipped_share=shrunk.sum() / jnp.maximum(kept.sum(), 1),
-            rejected=jnp.any(jnp.stack(list(rejections.values()))),
-            reasons={**screened.reasons, **rejections},
-        )
-
-    @property
-    def _clipping(self) -> Clipping:
-        tame = any(getattr(self.simulation, kind, False) for kind in ("exact", "equilibrium"))
-        return None if tame and isinstance(self.clipping, str) else self.clipping
-
-    @property
-    def _is_unweighted(self) -> bool:
-        return self.schedule is TIME_WEIGHT_FN["constant"]
+    def _project(self, params: Params) -> Params:
+        return map_into_bounds(self._rescale(params), self.lower_bounds, self.upper_bounds)
