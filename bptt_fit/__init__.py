@@ -13,13 +13,19 @@ __all__ = [
     "adaptive_grad_clip",
     "bounds_params",
     "canonicalize_grad_results",
+    "ensemble_loss",
+    "evolution",
     "fit_bptt",
+    "full_bptt",
     "get_grad_time_weights",
     "load",
     "map_into_bounds",
     "md",
     "normalize_param",
     "optim",
+    "relative_entropy",
+    "reweighting",
+    "state_points",
     "train",
     "truncated_bptt",
     "unitwise_clip",
@@ -27,7 +33,15 @@ __all__ = [
 
 if TYPE_CHECKING:
     from bptt_fit import md, optim
-    from bptt_fit.estimators import truncated_bptt
+    from bptt_fit.estimators import (
+        ensemble_loss,
+        full_bptt,
+        relative_entropy,
+        state_points,
+        truncated_bptt,
+    )
+    from bptt_fit.estimators.evolution import evolution
+    from bptt_fit.estimators.reweighting import reweighting
     from bptt_fit.pipeline import (
         TIME_WEIGHT_FN,
         adaptive_grad_clip,
@@ -52,11 +66,17 @@ else:
         "adaptive_grad_clip": "pipeline",
         "bounds_params": "pipeline",
         "canonicalize_grad_results": "pipeline",
+        "ensemble_loss": "estimators",
+        "evolution": "estimators",
         "fit_bptt": "pipeline",
+        "full_bptt": "estimators",
         "get_grad_time_weights": "pipeline",
         "load": "store",
         "map_into_bounds": "pipeline",
         "normalize_param": "pipeline",
+        "relative_entropy": "estimators",
+        "reweighting": "estimators",
+        "state_points": "estimators",
         "train": "runs",
         "truncated_bptt": "estimators",
         "unitwise_clip": "pipeline",

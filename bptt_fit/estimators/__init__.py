@@ -1,5 +1,19 @@
 """Estimators: each turns a `Dynamics` and a loss into a simulation for `fit_bptt`."""
 
+from bptt_fit.estimators.entropy import relative_entropy
+from bptt_fit.estimators.evolution import evolution
+from bptt_fit.estimators.full import full_bptt
+from bptt_fit.estimators.joint import state_points
+from bptt_fit.estimators.losses import ensemble_loss
+from bptt_fit.estimators.reweighting import reweighting
 from bptt_fit.estimators.truncated import truncated_bptt
 
-__all__ = ["truncated_bptt"]
+__all__ = [
+    "ensemble_loss",
+    "evolution",
+    "full_bptt",
+    "relative_entropy",
+    "reweighting",
+    "state_points",
+    "truncated_bptt",
+]

@@ -1,15 +1,12 @@
 """Move one replica forward in time, and check it."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from bptt_fit import trees
 from bptt_fit.types import Dynamics, Flags, Params, PyTree, State
-
-Loss: TypeAlias = Callable[[Params, State], jax.Array]
 
 NON_FINITE_STATE = (
     "A replica's state became NaN or infinite. Lower the time step, start from a state without "
@@ -26,17 +23,39 @@ def advance(dynamics: Dynamics, params: Params, state: State, steps: int) -> Sta
     return _scan(lambda state: (dynamics.step(params, state), None), state, steps)[0]
 
 
-def advance_averaging(
-    dynamics: Dynamics, loss: Loss, params: Params, state: State, steps: int
+def advance_summing(
+    dynamics: Dynamics,
+    observe: Callable[[Params, State], jax.Array],
+    params: Params,
+    state: State,
+    steps: int,
 ) -> tuple[State, jax.Array]:
-    """The state after `steps` steps, and the mean of `loss` over the state after each."""
+    """The state after `steps` steps, and the sum of `observe` over the state after each."""
 
     def step(state: State) -> tuple[State, jax.Array]:
         state = dynamics.step(params, state)
-        return state, loss(params, state)
+        return state, observe(params, state)
 
-    state, losses = _scan(step, state, steps)
-    return state, losses.mean(0)
+    state, values = _scan(step, state, steps)
+    return state, values.sum(0)
+
+
+def visit(
+    dynamics: Dynamics,
+    observe: Callable[[State], PyTree],
+    params: Params,
+    state: State,
+    windows: int,
+    steps: int,
+) -> tuple[State, PyTree, Flags]:
+    """The final state, and `observe(state)` and the faults at each window's end."""
+
+    def window(state: State, _: None) -> tuple[State, tuple[PyTree, Flags]]:
+        state = advance(dynamics, params, state, steps)
+        return state, (observe(state), faults(dynamics, params, state))
+
+    state, (seen, flags) = jax.lax.scan(window, refresh(dynamics, params, state), length=windows)
+    return state, seen, lasting(flags)
 
 
 def refresh(dynamics: Dynamics, params: Params, state: State) -> State:
@@ -49,9 +68,15 @@ def faults(dynamics: Dynamics, params: Params, state: State) -> Flags:
 
     A finite loss proves nothing: a masked energy reads a NaN coordinate as out of range.
     """
+    params, state = jax.lax.stop_gradient((params, state))
     own = {} if dynamics.faults is None else dynamics.faults(params, state)
     flags = {sentence: jnp.any(flag) for sentence, flag in own.items()}
     return {**flags, NON_FINITE_STATE: ~trees.all_finite(state)}
+
+
+def lasting(flags: Flags) -> Flags:
+    """Flags `[window]` that stay raised: what follows a fault descends from it."""
+    return {sentence: jnp.cumsum(flag) > 0 for sentence, flag in flags.items()}
 
 
 def _scan(step: Callable[[State], tuple[State, PyTree]], state: State, steps: int) -> PyTree:

@@ -1,27 +1,27 @@
 """Truncated backpropagation through time."""
 
-import dataclasses
-from collections.abc import Callable
-from functools import cached_property, partial
-from numbers import Integral
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from bptt_fit import trees
+from bptt_fit.checks import MAX_STEPS, check_count
 from bptt_fit.estimators import rollout
-from bptt_fit.estimators.rollout import Loss
-from bptt_fit.types import Dynamics, Flags, Params, Results, State
+from bptt_fit.estimators.backprop import Backpropagation
+from bptt_fit.estimators.losses import Target, is_time_resolved
+from bptt_fit.estimators.trajectory import Trajectory, tails
+from bptt_fit.types import Dynamics, Flags, Params, State
 
 
 def truncated_bptt(
     dynamics: Dynamics,
-    loss: Loss,
+    loss: Any,
     *,
     windows: int,
-    steps_per_window: int,
+    steps_per_window: int | Literal["auto"],
     burn_in: int = 0,
     running: bool = False,
 ) -> "TruncatedBPTT":
@@ -32,9 +32,10 @@ def truncated_bptt(
 
     Args:
         dynamics: the system.
-        loss: `(params, state) -> scalar` for one replica, taken at the end of each window.
+        loss: `(params, state) -> scalar` for one replica, taken at the end of each window, or an
+            `ensemble_loss`.
         windows: how many windows follow one another.
-        steps_per_window: the steps in each.
+        steps_per_window: the steps in each, or `"auto"` for `train` to choose them.
         burn_in: undifferentiated steps before the first window.
         running: average the loss over the states after each step of the window instead.
 
@@ -42,77 +43,64 @@ def truncated_bptt(
         `simulation(params, md_state, aux) -> (results, aux)`, where `md_state` holds the replicas
         on a leading axis. `results` has a gradient and a loss for each `[replica, window]`.
     """
-    return TruncatedBPTT(dynamics, loss, windows, steps_per_window, burn_in, running)
+    return TruncatedBPTT(
+        dynamics=dynamics,
+        loss=loss,
+        windows=windows,
+        steps_per_window=steps_per_window,
+        burn_in=burn_in,
+        running=running,
+    )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class TruncatedBPTT:
-    """The simulation that `truncated_bptt` returns, with its arguments as attributes."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TruncatedBPTT(Backpropagation):
+    """The simulation that `truncated_bptt` returns.
 
-    dynamics: Dynamics
-    loss: Loss
-    windows: int
-    steps_per_window: int
-    burn_in: int
-    running: bool
+    Attributes:
+        halvings: how many shorter windows `results.shorter` holds. The reverse pass goes through
+            them first, so they cost next to nothing.
+    """
+
+    steps_per_window: Any
+    halvings: int = 1
 
     def __post_init__(self) -> None:
-        """Refuse counts that give no gradient."""
-        for name, least in {"windows": 1, "steps_per_window": 1, "burn_in": 0}.items():
-            count = getattr(self, name)
-            if isinstance(count, bool) or not isinstance(count, Integral) or count < least:
-                raise ValueError(f"{name} must be an integer, {least} or more; got {count!r}.")
-
-    def replace(self, **changes: Any) -> "TruncatedBPTT":
-        """The same simulation with some arguments changed."""
-        return dataclasses.replace(self, **changes)
-
-    def __call__(self, params: Params, md_state: State, aux: Any) -> tuple[Results, Any]:
-        """Run the replicas. `aux` is returned as it came."""
-        trees.check_params(params)
-        leading = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(md_state)}
-        if len(leading) != 1 or leading & {(), (0,)}:
+        super().__post_init__()
+        if not isinstance(self.steps_per_window, str):
+            check_count("steps_per_window", self.steps_per_window, 1, MAX_STEPS)
+        elif self.steps_per_window != "auto":
             raise ValueError(
-                "md_state must hold 1 or more replicas on the leading axis of every leaf, but has "
-                f"shapes {trees.shapes(md_state)}. Build it with "
-                "jax.vmap(dynamics.init, (0, None))(keys, params)."
+                f'steps_per_window must be an integer or "auto"; got {self.steps_per_window!r}.'
             )
-        return self._compiled(params, md_state), aux
-
-    @cached_property
-    def _compiled(self) -> Callable[[Params, State], Results]:
-        return jax.jit(self._replicas)
-
-    def _replicas(self, params: Params, md_state: State) -> Results:
-        state, (grad, loss, faults) = jax.vmap(partial(self._replica, params))(md_state)
-        # What follows a fault descends from it, even where the state looks sound again.
-        faults = {sentence: jnp.cumsum(flags, axis=1) > 0 for sentence, flags in faults.items()}
-        cautions = {} if self.dynamics.cautions is None else self.dynamics.cautions(params)
-        return Results(grad, loss, state, faults, cautions)
-
-    def _replica(self, params: Params, state: State) -> tuple[State, Any]:
-        def window(state: State, _: None) -> tuple[State, tuple[Params, jax.Array, Flags]]:
-            (loss, state), grad = jax.value_and_grad(self._window, has_aux=True)(params, state)
-            return state, (grad, loss, rollout.faults(self.dynamics, params, state))
-
-        if self.burn_in:
-            fixed, state = jax.lax.stop_gradient((params, state))
-            state = rollout.refresh(self.dynamics, fixed, state)
-            state = rollout.advance(self.dynamics, fixed, state, self.burn_in)
-        return jax.lax.scan(window, state, length=self.windows)
-
-    def _window(self, params: Params, state: State) -> tuple[jax.Array, State]:
-        # A cached force belongs to this window's first step, and so does its derivative.
-        dynamics, steps = self.dynamics, self.steps_per_window
-        state = rollout.refresh(dynamics, params, state)
-        if self.running:
-            state, loss = rollout.advance_averaging(dynamics, self.loss, params, state, steps)
-        else:
-            state = rollout.advance(dynamics, params, state, steps)
-            loss = self.loss(params, state)
-        if np.shape(loss) != () or not trees.is_float(loss):
+        elif is_time_resolved(self.loss):
             raise ValueError(
-                "loss(params, state) must return one float for one replica, but returned "
-                f"{jax.typeof(loss)}. Reduce it, with a mean for instance, and keep it smooth."
+                'steps_per_window="auto" would move the times at which a time-resolved target is '
+                "taken. Give the steps between those times."
             )
-        return loss, state
+
+    def _replica(
+        self, target: Target, params: Params, cotangents: jax.Array, state: State
+    ) -> tuple[State, jax.Array, Params, Flags]:
+        if (steps := self.steps_per_window) == "auto":
+            raise ValueError(
+                'steps_per_window="auto" is chosen by bf.train, between iterations. In a loop of '
+                "your own, give a number, such as bf.diagnose(experiment).steps_per_window."
+            )
+        counts = [2**k for k in range(self.halvings + 1) if 2**k <= steps]
+        observe = partial(target.observe, origin=state)
+        trajectory = Trajectory(
+            self.dynamics, observe, steps, counts[-1], self.running, checkpoints=self.halvings > 1
+        )
+        # A shorter window's average is over fewer steps.
+        scales = jnp.array([counts[-1] / n if self.running else 1 for n in counts], jnp.float32)
+
+        def window(state: State, cotangent: jax.Array) -> tuple[State, Any]:
+            state, values, shares, flags = trajectory.backpropagate(params, state, cotangent)
+            scaled = lambda g: g * trees.expand(scales[None], g.ndim)
+            return state, (values[0], jax.tree.map(scaled, tails(shares, counts)), flags)
+
+        by_window = jnp.moveaxis(cotangents, 1, 0)[:, :, None]
+        state, (values, samples, flags) = jax.lax.scan(window, state, by_window)
+        samples = jax.tree.map(lambda g: jnp.moveaxis(g, 0, 2), samples)
+        return state, values, samples, rollout.lasting(flags)

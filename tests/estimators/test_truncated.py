@@ -87,7 +87,7 @@ def test_cached_force_is_recomputed(burn_in, x, grad):
     assert_allclose([results.loss[0, 0], results.grad[0, 0]], [x, grad], rtol=1e-5)
 
 
-def test_fast_path_runs_once_a_window_and_the_burn_in_is_not_differentiated():
+def test_fast_path_takes_half_a_window_a_call_and_the_burn_in_is_not_differentiated():
     calls = []
 
     def fast(a, x, steps):
@@ -104,9 +104,9 @@ def test_fast_path_runs_once_a_window_and_the_burn_in_is_not_differentiated():
         return power(a) * x
 
     dynamics = Dynamics(DECAY.init, None, advance=fast)
-    simulation = truncated_bptt(dynamics, position, windows=1, steps_per_window=2, burn_in=3)
-    assert_allclose(simulation(2.0, STARTS, None)[0].grad, [[32], [64]])
-    assert calls == [("plain", 3), ("forward", 2)]
+    simulation = truncated_bptt(dynamics, position, windows=1, steps_per_window=4, burn_in=3)
+    assert_allclose(simulation(2.0, STARTS, None)[0].grad, [[256], [512]])
+    assert {call for call in calls if call != ("plain", 2)} == {("plain", 3), ("forward", 2)}
 
 
 def test_flags_stay_raised_after_the_state_recovers():

@@ -1,0 +1,91 @@
+"""What the estimators have in common."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from bptt_fit import trees
+from bptt_fit.checks import MAX_STEPS, check_count
+from bptt_fit.estimators import rollout
+from bptt_fit.estimators.losses import EnsembleLoss
+from bptt_fit.types import Dynamics, Params, Results, State
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Estimator:
+    """A simulation for `fit_bptt`, with its arguments as attributes."""
+
+    dynamics: Dynamics
+    loss: Any
+    windows: int
+    burn_in: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dynamics, Dynamics):
+            raise TypeError(
+                "An estimator takes a Dynamics first, such as md.langevin(...) or "
+                f"bf.Dynamics(init, step); got a {type(self.dynamics).__name__}."
+            )
+        check_count("windows", self.windows, 1, MAX_STEPS)
+        check_count("burn_in", self.burn_in, 0, MAX_STEPS)
+        self._check_loss()
+
+    def replace(self, **changes: Any) -> Self:
+        """The same simulation with some arguments changed."""
+        return dataclasses.replace(self, **changes)
+
+    def __call__(self, params: Params, md_state: State, aux: Any) -> tuple[Results, Any]:
+        """Run the replicas. `aux` is returned as it came."""
+        return self._run(params, md_state), aux
+
+    def start(self, params: Params, md_state: State, aux: Any) -> Any:
+        """`aux` with the shapes that a call returns, so that a loop compiles once."""
+        return aux
+
+    def _estimate(self, params: Params, md_state: State) -> Results:
+        raise NotImplementedError
+
+    def _check_loss(self) -> None:
+        if not (callable(self.loss) or isinstance(self.loss, EnsembleLoss)):
+            raise TypeError(
+                "loss must be a function (params, state) -> number or an ensemble_loss, or for "
+                f"reweighting alone a relative_entropy; got a {type(self.loss).__name__}."
+            )
+
+    def _run(self, params: Params, md_state: State, *more: Any) -> Any:
+        trees.check_params(params)
+        leading = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(md_state)}
+        if len(leading) != 1 or leading & {(), (0,)}:
+            raise ValueError(
+                "md_state must hold 1 or more replicas on the leading axis of every leaf, but has "
+                f"shapes {trees.shapes(md_state)}. Build it with "
+                "jax.vmap(dynamics.init, (0, None))(keys, params)."
+            )
+        return self._compiled(params, md_state, *more)
+
+    @cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        return jax.jit(self._estimate)
+
+    def _burn(self, params: Params, state: State) -> State:
+        """One replica after the undifferentiated steps."""
+        if not self.burn_in:
+            return state
+        params, state = jax.lax.stop_gradient((params, state))
+        state = rollout.refresh(self.dynamics, params, state)
+        return rollout.advance(self.dynamics, params, state, self.burn_in)
+
+    def _with_cautions(self, params: Params, results: Results) -> Results:
+        cautions = self.dynamics.cautions
+        return dataclasses.replace(results, cautions={} if cautions is None else cautions(params))
+
+
+def check_division(steps: int, windows: int) -> None:
+    """Refuse `steps` that do not make equal windows."""
+    check_count("steps", steps, 1, MAX_STEPS)
+    if steps % windows:
+        raise ValueError(f"steps must be a multiple of windows; got {steps} and {windows}.")

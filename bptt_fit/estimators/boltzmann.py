@@ -1,0 +1,71 @@
+"""The Boltzmann distribution of a `Dynamics`, and how it moves with the parameters."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from bptt_fit import trees
+from bptt_fit.estimators.ensemble import weighted_mean
+from bptt_fit.types import Dynamics, Params, PyTree, State
+
+_INSTEAD = "or use truncated_bptt, full_bptt or evolution."
+
+
+def check_equilibrium(dynamics: Dynamics, params: Params = None) -> None:
+    """Refuse a system with no known equilibrium. Some can only be told by their `params`."""
+    if dynamics.energy is None:
+        raise ValueError(
+            "reweighting needs the energy that the forces sample, and this Dynamics has no energy. "
+            f"Add it, as in dataclasses.replace(dynamics, energy=..., kT=...), {_INSTEAD}"
+        )
+    kT, driven = dynamics.kT, dynamics.driven
+    if kT is None or not (callable(kT) or trees.is_traced(kT) or kT > 0):
+        raise ValueError(
+            "reweighting needs a thermostat with kT above zero, and this Dynamics has none, so it "
+            f"samples no Boltzmann distribution. Give it kT and friction, {_INSTEAD}"
+        )
+    if (params is not None and driven(params)) if callable(driven) else driven:
+        raise ValueError(
+            "reweighting needs an equilibrium, and this Dynamics is driven in time: its schedule "
+            f"or its kT depends on the time. Hold them constant, {_INSTEAD}"
+        )
+
+
+def reduced_energy(dynamics: Dynamics, params: Params, state: State) -> jax.Array:
+    """u = U / kT."""
+    assert dynamics.energy is not None and dynamics.kT is not None
+    energy = dynamics.energy(params, state)
+    if jnp.shape(energy) != ():
+        raise ValueError(
+            f"energy(params, state) must return one number, but has shape {jnp.shape(energy)}."
+        )
+    return trees.widen(energy / (dynamics.kT(params) if callable(dynamics.kT) else dynamics.kT))
+
+
+def score(dynamics: Dynamics, params: Params, state: State) -> tuple[jax.Array, Params]:
+    """u, and φ = ∂u/∂θ."""
+    energy, phi = jax.value_and_grad(reduced_energy, 1)(dynamics, params, state)
+    return energy, jax.tree.map(trees.widen, phi)
+
+
+def over_frames(function: Callable[[State], PyTree], frames: State) -> PyTree:
+    """`function` of each frame `[replica, window]`, with one window's in memory at a time."""
+    swapped = lambda tree: jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), tree)
+    return swapped(jax.lax.map(jax.vmap(function), swapped(frames)))
+
+
+def centred(x: jax.Array, weights: jax.Array) -> jax.Array:
+    """`x` `[replica, window, ...]`, less its weighted mean."""
+    return x - weighted_mean(x, weights, (0, 1))
+
+
+def fisher(phi: Params, weights: jax.Array) -> Params:
+    """Rows whose outer products sum to the Fisher information, cov(φ)."""
+    roots = jnp.sqrt(weights / jnp.maximum(weights.sum(), 1))
+
+    def rows(x: jax.Array) -> jax.Array:
+        root = trees.expand(roots, x.ndim)
+        return jnp.where(root > 0, root * centred(x, weights), 0).reshape(-1, *x.shape[2:])
+
+    return jax.tree.map(rows, phi)

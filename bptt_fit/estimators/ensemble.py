@@ -1,0 +1,117 @@
+"""From what an estimator observed to its results: the mean, the chain rule and the jackknife.
+
+An estimator only says how its observations answer a change in the parameters. What follows from
+there is the same for all, and is done here.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from bptt_fit import trees
+from bptt_fit.estimators.losses import Target
+from bptt_fit.types import Flags, Jackknife, Params, Results, State
+
+CHEAP_GROUPS = 64
+"""The jackknife's groups, where recomputing the samples needs no simulation."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Ensemble:
+    """One iteration's observations. It is a pytree, so that its methods can leave `jax.jit`.
+
+    Attributes:
+        values: `[replica, time, k]`. There is a time for each window, or one for them all.
+        faults: flags `[replica, window]`.
+        pull: `(c [time, k], weights [replica, time]) -> samples` whose mean is the gradient of the
+            mean of c · values. Their leaves are `[length, replica, window, *shape]`, where the
+            last length is the estimate and any others are `Results.shorter`.
+        log_weights: `[replica, time]`, for observations that were made at other parameters.
+        groups: as in `Jackknife`.
+        centred: whether `pull` applies the weights and subtracts a mean, which ties the replicas.
+    """
+
+    params: Params
+    values: jax.Array
+    faults: Flags
+    pull: Callable[[jax.Array, jax.Array], Params]
+    target: Target = field(metadata={"static": True})
+    log_weights: jax.Array | float = 0.0
+    groups: int = field(default=CHEAP_GROUPS, metadata={"static": True})
+    centred: bool = field(default=False, metadata={"static": True})
+
+    def results(self, state: State) -> Results:
+        """The estimate, with the replicas' final `state`."""
+        weights, samples = self.weights(), self._samples()
+        grad = jax.tree.map(lambda g: g[-1], samples)
+        first = jax.tree.leaves(samples)[0]
+        if self.target.is_plain:
+            loss = self.values[..., 0] * (weights if self.centred else 1)
+        else:
+            value = self.target.value(self.params, self._mean(weights))
+            loss = jnp.where(jnp.isfinite(self.values).all(-1), value, jnp.nan)
+        shared = self.centred or not self.target.is_plain
+        return Results(
+            grad,
+            jnp.broadcast_to(loss, first.shape[1:3]),
+            state,
+            self.faults,
+            shorter=jax.tree.map(lambda g: g[:-1], samples) if len(first) > 1 else None,
+            jackknife=Jackknife(Partial(Ensemble._grad, self), self.groups) if shared else None,
+            curvature={}
+            if self.target.is_plain
+            else {"gauss_newton": Partial(Ensemble._gauss_newton, self)},
+        )
+
+    def weights(self, keep: jax.Array | None = None) -> jax.Array:
+        """`[replica, time]`: 0 for what is spoilt or not to `keep`; the rest average 1."""
+        faulty = jnp.any(jnp.stack(list(self.faults.values())), 0)[:, : self.values.shape[1]]
+        usable = ~faulty & jnp.isfinite(self.values).all(-1) & jnp.isfinite(self.log_weights)
+        if keep is not None:
+            usable &= keep[:, None]
+        logs = jnp.where(usable, self.log_weights, -jnp.inf).astype(self.values.dtype)
+        return jnp.where(usable, usable.sum() * jax.nn.softmax(logs, axis=(0, 1)), 0)
+
+    def _mean(self, weights: jax.Array) -> jax.Array:
+        return weighted_mean(self.values, weights, 0 if self.target.time_resolved else (0, 1))
+
+    def _grad(self, keep: jax.Array) -> Params:
+        return jax.tree.map(lambda g: g[-1], self._samples(keep))
+
+    def _samples(self, keep: jax.Array | None = None) -> Params:
+        weights = self.weights(keep)
+        direct, slope = jax.grad(self.target.value, (0, 1))(self.params, self._mean(weights))
+        return jax.tree.map(jnp.add, self._pull(slope, weights), direct)
+
+    def _pull(self, slope: jax.Array, weights: jax.Array) -> Params:
+        """Samples whose mean is the gradient of `slope` · mean."""
+        shape = self.values.shape[1:]
+        scale = shape[0] if self.target.time_resolved else 1
+        return self.pull(jnp.broadcast_to(scale * slope, shape), weights)
+
+    def _gauss_newton(self) -> Params:
+        """The rows of √H J, for the loss's Hessian H in the mean, and the mean's Jacobian J."""
+        weights = self.weights()
+        mean = self._mean(weights)
+        hessian = jax.hessian(self.target.value, 1)(self.params, mean).reshape(mean.size, -1)
+        stiffness, directions = jnp.linalg.eigh(hessian)
+        # Where a robust loss bends downwards, it tells nothing of how far to step.
+        roots = jnp.sqrt(jnp.maximum(stiffness, 0))[:, None] * directions.T
+
+        def row(root: jax.Array) -> Params:
+            samples = jax.tree.map(lambda g: g[-1], self._pull(root.reshape(mean.shape), weights))
+            kept = (weights > 0) & jnp.isfinite(trees.tree_norm(samples, keep=2))
+            return jax.tree.map(lambda g: weighted_mean(g, kept, (0, 1)), samples)
+
+        return jax.lax.map(row, roots)
+
+
+def weighted_mean(x: jax.Array, weights: jax.Array, axes: int | tuple[int, ...]) -> jax.Array:
+    """The mean over leading `axes`. What has no weight may be NaN. With no weight, it is 0."""
+    weights = trees.expand(weights.astype(x.dtype), x.ndim)
+    total = weights.sum(axes)
+    return jnp.where(weights > 0, weights * x, 0).sum(axes) / jnp.where(total > 0, total, 1)

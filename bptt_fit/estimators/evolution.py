@@ -1,0 +1,150 @@
+"""Evolution strategies: a gradient from values alone."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
+
+from bptt_fit import trees
+from bptt_fit.estimators import rollout
+from bptt_fit.estimators.base import Estimator, check_division
+from bptt_fit.estimators.ensemble import Ensemble
+from bptt_fit.estimators.losses import Target
+from bptt_fit.types import Dynamics, Flags, Params, PyTree, Results, State
+
+
+def evolution(
+    dynamics: Dynamics, loss: Any, *, steps: int, sigma: PyTree, windows: int = 1, burn_in: int = 0
+) -> "Evolution":
+    """A simulation for a loss or a system that cannot be differentiated.
+
+    Each replica runs twice under its own noise, at θ ± σε for a random ε, and takes the difference.
+    The result is unbiased for the loss averaged over a Gaussian of width σ in the parameters
+    (Salimans et al. 2017, arXiv:1703.03864). Its variance grows with their number.
+
+    Args:
+        dynamics: the system.
+        loss: `(params, state) -> number` for one replica, such as a count, or an `ensemble_loss`.
+        steps: how long each run is.
+        sigma: how far to perturb, in the parameters' units: one number, or a tree like the
+            parameters. An entry of 0 is left alone.
+        windows: take the loss at the ends of this many equal parts of `steps`.
+        burn_in: steps that come first, at the perturbed parameters too.
+
+    Returns:
+        A simulation like `truncated_bptt`'s. Its loss is (L₊ + L₋) / 2, and its state that at +.
+    """
+    return Evolution(
+        dynamics=dynamics, loss=loss, steps=steps, sigma=sigma, windows=windows, burn_in=burn_in
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Evolution(Estimator):
+    """The simulation that `evolution` returns."""
+
+    steps: int
+    sigma: PyTree
+    smoothed: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_division(self.steps, self.windows)
+        widths = jax.tree.leaves(self.sigma)
+        if not trees.is_traced(*widths):
+            flat = np.concatenate([np.zeros(0), *map(np.ravel, widths)])
+            if flat.dtype.kind != "f" or not (flat.any() and np.all((flat >= 0) & (flat < np.inf))):
+                raise ValueError(
+                    "sigma must be finite numbers, with none negative and not all zero; "
+                    f"got {self.sigma!r}."
+                )
+
+    def _estimate(self, params: Params, md_state: State) -> Results:
+        target = Target.of(self.loss, params, md_state, smooth=False)
+        sigma = self._widths(params)
+        shifts, slopes = jax.vmap(partial(_perturbation, sigma))(_keys(params, md_state))
+
+        def run(sign: jax.Array, shift: Params, state: State) -> tuple[State, jax.Array, Flags]:
+            moved = jax.tree.map(lambda p, x: p + (sign * x).astype(p.dtype), params, shift)
+            origin = self._burn(moved, state)
+            observe = partial(target.observe, moved, origin=origin)
+            length = self.steps // self.windows
+            return rollout.visit(self.dynamics, observe, moved, origin, self.windows, length)
+
+        both = jax.vmap(jax.vmap(run, (None, 0, 0)), (0, None, None))
+        states, (above, below), faults = both(jnp.array([1, -1]), shifts, md_state)
+        pull = Partial(_pull, slopes, above - below)
+        faults = {sentence: flags.any(0) for sentence, flags in faults.items()}
+        ensemble = Ensemble(params, (above + below) / 2, faults, pull, target)
+        return self._with_cautions(params, ensemble.results(jax.tree.map(lambda x: x[0], states)))
+
+    def _widths(self, params: Params) -> Params:
+        """`sigma` with the parameters' shapes."""
+        spread = lambda s, p: jnp.broadcast_to(jnp.asarray(s, trees.widen(p).dtype), jnp.shape(p))
+        try:
+            return jax.tree.map(
+                lambda s, p: jax.tree.map(partial(spread, s), p), self.sigma, params
+            )
+        except ValueError:
+            raise ValueError(
+                f"sigma must be one number or a tree like the parameters, {trees.shapes(params)}; "
+                f"got {self.sigma!r}."
+            ) from None
+
+
+def _pull(slopes: Params, differences: jax.Array, cotangent: jax.Array, _: jax.Array) -> Params:
+    change = (differences * cotangent).sum(-1)
+    return jax.tree.map(lambda s: (trees.expand(change, s.ndim + 1) * s[:, None])[None], slopes)
+
+
+def _perturbation(sigma: Params, key: jax.Array) -> tuple[Params, Params]:
+    """σε, and the factor that turns L₊ − L₋ into a gradient.
+
+    The usual factor is ε / 2σ for a standard normal ε, which makes a sample grow as |ε|²: noisy,
+    and too skewed for error bars. So the length of ε is drawn as if it had two more dimensions,
+    and the factor is weighted by n / |ε|². The mean is the same, and the length cancels.
+    """
+    widths, unravel = ravel_pytree(sigma)
+    varied = widths > 0
+    normals = jax.random.normal(key, (len(widths) + 2,), widths.dtype)
+    direction = jnp.where(varied, normals[2:], 0)
+    square = direction @ direction
+    length = jnp.sqrt(square + normals[:2] @ normals[:2])
+    direction /= jnp.sqrt(square)
+    factor = jnp.where(varied, varied.sum() * direction / (2 * widths * length), 0)
+    return unravel(widths * length * direction), unravel(factor)
+
+
+def _keys(params: Params, md_state: State) -> jax.Array:
+    """A key for each replica. A simulation is given none, so it is hashed from the state's own.
+
+    A system without noise has no key. There the state and the parameters are hashed instead, so
+    that the directions still change from one iteration to the next.
+    """
+
+    def key(index: jax.Array, state: State) -> jax.Array:
+        leaves = [_bits(leaf) for leaf in jax.tree.leaves(state) if _is_key(leaf)]
+        words = jnp.concatenate(leaves or [_bits(x) for x in jax.tree.leaves((params, state))])
+        root = jax.random.fold_in(jax.random.key(0), index)
+        factors = jax.random.bits(root, (2, len(words)), jnp.uint32) | 1
+        low, high = (factors * (words ^ words >> 16)).sum(1, dtype=jnp.uint32)
+        return jax.random.fold_in(jax.random.fold_in(root, low), high)
+
+    return jax.vmap(key)(jnp.arange(len(jax.tree.leaves(md_state)[0])), md_state)
+
+
+def _is_key(leaf: jax.Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) or leaf.dtype == jnp.uint32
+
+
+def _bits(leaf: jax.Array) -> jax.Array:
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        leaf = jax.random.key_data(leaf)
+    if leaf.dtype != jnp.uint32:
+        leaf = jax.lax.bitcast_convert_type(leaf.real.astype(jnp.float32), jnp.uint32)
+    return leaf.ravel()

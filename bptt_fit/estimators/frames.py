@@ -1,0 +1,43 @@
+"""Equilibrium frames that are kept from one update to the next."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from bptt_fit.types import Flags, State
+
+MAX_USES = 20
+"""Near the optimum the weights stay even for ever, and the fit would learn one sample's noise."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Frames:
+    """States `[replica, window]`, with their U/kT and faults at the parameters that made them."""
+
+    states: State
+    energy: jax.Array
+    faults: Flags
+    uses_left: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stored:
+    """The `aux` of a simulation that reuses its frames. The `aux` that it was given is `inner`."""
+
+    frames: Frames
+    inner: Any
+
+    def reset_empty(self) -> Self:
+        """Reset `inner`, and spare the frames."""
+        reset = getattr(self.inner, "reset_empty", lambda: self.inner)
+        return replace(self, inner=reset())
+
+
+def effective_share(log_weights: jax.Array) -> jax.Array:
+    """exp(−Σ w ln w) / N, for the normalised weights w: 1 if they are equal."""
+    weights = jax.nn.softmax(log_weights.ravel())
+    return jnp.exp(jax.scipy.special.entr(weights).sum()) / weights.size

@@ -1,0 +1,85 @@
+"""Backpropagation through a whole trajectory."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bptt_fit.estimators.backprop import Backpropagation
+from bptt_fit.estimators.base import check_division
+from bptt_fit.estimators.losses import Target
+from bptt_fit.estimators.trajectory import Trajectory
+from bptt_fit.types import Dynamics, Flags, Params, State
+
+
+def full_bptt(
+    dynamics: Dynamics,
+    loss: Any,
+    *,
+    steps: int,
+    windows: int = 1,
+    burn_in: int = 0,
+    running: bool = False,
+) -> "FullBPTT":
+    """A simulation that gives the exact derivative of the loss at a trajectory's end.
+
+    The starting state counts as a constant. Checkpoints hold the memory to about 2 √steps states,
+    for one more forward pass. In a chaotic system the derivative grows exponentially with `steps`.
+
+    Args:
+        dynamics: the system.
+        loss: `(params, state) -> scalar` for one replica, or an `ensemble_loss`.
+        steps: the trajectory's length.
+        windows: how many equal parts to report. Each holds what the parameters' use in it
+            contributes, times `windows`, so that their mean is the gradient.
+        burn_in: undifferentiated steps that come first.
+        running: average the loss over the states after each step instead.
+
+    Returns:
+        A simulation like `truncated_bptt`'s. A replica's windows all hold its one loss.
+    """
+    return FullBPTT(
+        dynamics=dynamics, loss=loss, steps=steps, windows=windows, burn_in=burn_in, running=running
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FullBPTT(Backpropagation):
+    """The simulation that `full_bptt` returns."""
+
+    steps: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_division(self.steps, self.windows)
+
+    @property
+    def exact(self) -> bool:
+        """Whether the gradient is the loss's derivative: a burn-in moves it unseen."""
+        return self.burn_in == 0
+
+    def _times(self, target: Target) -> int:
+        return self.windows if target.time_resolved else 1
+
+    def _replica(
+        self, target: Target, params: Params, cotangents: jax.Array, state: State
+    ) -> tuple[State, jax.Array, Params, Flags]:
+        windows, times = self.windows, self._times(target)
+        parts = max(windows, min(2, self.steps))  # two at least, to see the gradient grow
+        observe = partial(target.observe, origin=state)
+        trajectory = Trajectory(
+            self.dynamics, observe, self.steps, parts, self.running, times > 1, checkpoints=True
+        )
+        state, values, shares, flags = trajectory.backpropagate(params, state, cotangents / times)
+
+        def samples(share: jax.Array) -> jax.Array:
+            by_window = windows * share.reshape(len(share), windows, -1, *share.shape[2:]).sum(2)
+            if parts == 1:
+                return by_window[:, None]
+            later = share[:, parts // 2 :].sum(1, keepdims=True) * (2 if self.running else 1)
+            return jnp.stack(jnp.broadcast_arrays(later, by_window), 1)
+
+        flags = {sentence: flag.repeat(windows) for sentence, flag in flags.items()}
+        return state, values, jax.tree.map(samples, shares), flags

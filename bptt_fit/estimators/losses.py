@@ -1,0 +1,131 @@
+"""Losses of an average. To an estimator, any loss is a vector to observe, and a function of it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bptt_fit import trees
+from bptt_fit.types import Params, PyTree, State
+
+
+@dataclass(frozen=True, eq=False)
+class EnsembleLoss:
+    """What `ensemble_loss` returns."""
+
+    observable: Callable[..., PyTree]
+    loss: Callable[[Params, PyTree], jax.Array]
+    time_resolved: bool
+
+
+def ensemble_loss(
+    observable: Callable[..., PyTree],
+    loss: Callable[[Params, PyTree], jax.Array],
+    *,
+    time_resolved: bool = False,
+) -> EnsembleLoss:
+    """The loss of an average, such as g(r) or a pressure. Every estimator takes it as its loss.
+
+    With c = ∂loss/∂mean, a sample's gradient is that of c · observable, plus the loss's own
+    derivative in the parameters. Samples with a fault are left out of the mean.
+
+    Args:
+        observable: `(params, state) -> arrays` for one replica: an array, or any tree of them.
+        loss: `(params, mean) -> scalar`, where `mean` is over the replicas and windows.
+        time_resolved: average over the replicas alone, so that each array of `mean` leads with
+            an axis of windows. The observable is then `(params, state, origin)`, where `origin`
+            is the replica's state before its first window.
+    """
+    if not (callable(observable) and callable(loss)):
+        raise TypeError(
+            "ensemble_loss takes two functions, observable(params, state) and loss(params, mean); "
+            f"got a {type(observable).__name__} and a {type(loss).__name__}."
+        )
+    return EnsembleLoss(observable, loss, time_resolved)
+
+
+def is_time_resolved(loss: Any) -> bool:
+    """Whether `loss` tells the windows apart."""
+    return isinstance(loss, EnsembleLoss) and loss.time_resolved
+
+
+@dataclass(frozen=True)
+class Target:
+    """A loss of either kind, on flat vectors. A plain loss observes itself."""
+
+    source: Any
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, loss: Any, params: Params, md_state: State, *, smooth: bool) -> Self:
+        """Trace `loss` for its shapes. If it must be `smooth`, refuse counts."""
+        one = jax.tree.map(lambda leaf: leaf[0], md_state)
+        seen = jax.eval_shape(lambda p, state: _observe(loss, p, state, state), params, one)
+        leaves, structure = jax.tree.flatten(seen)
+        plain = not isinstance(loss, EnsembleLoss)
+        if plain and getattr(seen, "shape", None) != ():
+            raise ValueError(
+                "loss(params, state) must return one float for one replica, but returned shapes "
+                f"{trees.shapes(seen)}. Reduce it, with a mean for instance, or use ensemble_loss."
+            )
+        if not any(leaf.size for leaf in leaves):
+            raise ValueError(f"The observable must return arrays, but returned {seen!r}.")
+        if smooth and (rough := [x.dtype for x in leaves if not trees.is_float(x)]):
+            raise ValueError(
+                f"The {'loss' if plain else 'observable'} has type {rough[0]}, so there is nothing "
+                "to backpropagate. Make it smooth, or use evolution or reweighting."
+            )
+        return cls(loss, structure, tuple(leaf.shape for leaf in leaves))
+
+    @classmethod
+    def plain(cls) -> Self:
+        """For a loss whose values the estimator finds itself."""
+        return cls(None, None, ((),))
+
+    @property
+    def is_plain(self) -> bool:
+        return not isinstance(self.source, EnsembleLoss)
+
+    @property
+    def time_resolved(self) -> bool:
+        return is_time_resolved(self.source)
+
+    @property
+    def sizes(self) -> list[int]:
+        """How many numbers each of the observable's arrays holds."""
+        return [math.prod(shape) for shape in self.shapes]
+
+    def pieces(self, params: Params, state: State, origin: State = None) -> list[jax.Array]:
+        """The observable's arrays, as vectors of floats."""
+        leaves = jax.tree.leaves(_observe(self.source, params, state, origin))
+        floats = (x if trees.is_float(x) else jnp.asarray(x, float) for x in leaves)
+        return [trees.widen(x).ravel() for x in floats]
+
+    def observe(self, params: Params, state: State, origin: State = None) -> jax.Array:
+        """`[k]`."""
+        return jnp.concatenate(self.pieces(params, state, origin))
+
+    def value(self, params: Params, mean: jax.Array) -> jax.Array:
+        """The loss of `mean`, which is `[k]`, or `[window, k]` if resolved in time."""
+        if self.is_plain:
+            return mean[0]
+        pieces = zip(jnp.split(mean, np.cumsum(self.sizes)[:-1], -1), self.shapes, strict=True)
+        arrays = [piece.reshape(mean.shape[:-1] + shape) for piece, shape in pieces]
+        value = self.source.loss(params, jax.tree.unflatten(self.structure, arrays))
+        if not trees.is_float(value) or np.shape(value) != ():
+            raise ValueError(
+                "In ensemble_loss, loss(params, mean) must return one float, but returned "
+                f"{jax.tree.map(jax.typeof, value)}. Reduce it, with a sum for instance."
+            )
+        return jnp.asarray(value)
+
+
+def _observe(loss: Any, params: Params, state: State, origin: State) -> PyTree:
+    if not isinstance(loss, EnsembleLoss):
+        return loss(params, state)
+    return loss.observable(params, state, *[origin] * loss.time_resolved)

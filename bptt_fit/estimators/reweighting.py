@@ -1,0 +1,212 @@
+"""Equilibrium gradients from covariances, with no reverse pass through the dynamics."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from bptt_fit import trees
+from bptt_fit.checks import MAX_STEPS, check_count
+from bptt_fit.estimators import boltzmann, rollout
+from bptt_fit.estimators.base import Estimator
+from bptt_fit.estimators.ensemble import Ensemble
+from bptt_fit.estimators.entropy import RelativeEntropy
+from bptt_fit.estimators.frames import MAX_USES, Frames, Stored, effective_share
+from bptt_fit.estimators.losses import Target, is_time_resolved
+from bptt_fit.types import Dynamics, Params, Results, State
+
+
+def reweighting(
+    dynamics: Dynamics,
+    loss: Any,
+    *,
+    windows: int,
+    steps_per_window: int,
+    burn_in: int = 0,
+    reuse: float | None = None,
+) -> "Reweighting":
+    """A simulation that gives the gradient of an equilibrium average.
+
+    The frame at each window's end gives ∂O/∂θ − (O − Ō)(φ − φ̄), with φ = ∂(U/kT)/∂θ. Chaos does not
+    matter and O need not be smooth in the state, but the frames must be in equilibrium.
+
+    Args:
+        dynamics: a system with an `energy` and a `kT`, which is not driven in time.
+        loss: `(params, state) -> number` for one replica, an `ensemble_loss`, or a
+            `relative_entropy`.
+        windows: how many frames each replica gives.
+        steps_per_window: the steps from one frame to the next.
+        burn_in: steps before the first window, to reach equilibrium.
+        reuse: keep the frames in `aux`, and weight them to each new set of parameters until their
+            effective number falls below this share, such as 0.9, or they have served 20 updates
+            (Thaler and Zavadlav 2021, Nat. Commun. 12, 6884). By default each update has its own.
+
+    Returns:
+        A simulation like `truncated_bptt`'s.
+    """
+    return Reweighting(
+        dynamics=dynamics,
+        loss=loss,
+        windows=windows,
+        steps_per_window=steps_per_window,
+        burn_in=burn_in,
+        reuse=reuse,
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reweighting(Estimator):
+    """The simulation that `reweighting` returns."""
+
+    steps_per_window: int
+    reuse: float | None
+    equilibrium: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("steps_per_window", self.steps_per_window, 1, MAX_STEPS)
+        share: Any = self.reuse
+        if share is not None and not (isinstance(share, Real) and 0 < float(share) < 1):
+            raise ValueError(
+                "reuse must be the least effective share of the frames, between 0 and 1, such as "
+                f"0.9, or None; got {share!r}."
+            )
+        boltzmann.check_equilibrium(self.dynamics)
+
+    def __call__(self, params: Params, md_state: State, aux: Any) -> tuple[Results, Any]:
+        """Run the replicas, or with `reuse` only if the frames in `aux` no longer serve."""
+        if self.reuse is None:
+            return self._run(params, md_state, None)[0], aux
+        aux = self.start(params, md_state, aux)
+        results, frames = self._run(params, md_state, aux.frames)
+        return results, replace(aux, frames=frames)
+
+    def start(self, params: Params, md_state: State, aux: Any) -> Any:
+        """With `reuse`, `aux` with room for the frames."""
+        if self.reuse is None or isinstance(aux, Stored):
+            return aux
+        _, shapes = jax.eval_shape(self._run, params, md_state, None)
+        return Stored(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), aux)
+
+    def _check_loss(self) -> None:
+        if is_time_resolved(self.loss):
+            raise ValueError(
+                "reweighting sees equilibrium frames and not how one leads to the next, so it "
+                "cannot fit a time-resolved target. Use full_bptt, truncated_bptt or evolution."
+            )
+        if not isinstance(self.loss, RelativeEntropy):
+            super()._check_loss()
+
+    def _estimate(self, params: Params, md_state: State, stored: Frames | None = None) -> Any:
+        boltzmann.check_equilibrium(self.dynamics, params)
+        if stored is None:
+            state, frames = self._sample(params, md_state)
+        else:
+            state, frames = self._reuse(params, md_state, stored)
+        score = partial(boltzmann.score, self.dynamics, params)
+        energy, phi = boltzmann.over_frames(score, frames.states)
+        log_weights = jnp.zeros_like(energy) if stored is None else frames.energy - energy
+        finite = jnp.isfinite(energy) & jnp.isfinite(trees.tree_norm(phi, keep=2))
+        observed = partial(
+            Ensemble,
+            params,
+            faults=frames.faults,
+            log_weights=jnp.where(finite, log_weights, jnp.nan),
+            centred=True,
+        )
+        if isinstance(self.loss, RelativeEntropy):
+            like = jax.tree.map(lambda x: x[0, 0], frames.states)
+            level, slope = self.loss.reference(self.dynamics, params, like)
+            pull = Partial(_weighted, jax.tree.map(jnp.subtract, slope, phi))
+            ensemble = observed((level - energy)[..., None], pull=pull, target=Target.plain())
+        else:
+            target = Target.of(self.loss, params, md_state, smooth=False)
+            values = boltzmann.over_frames(partial(target.observe, params), frames.states)
+            pull = Partial(_covariance, values, phi, *_direct(target, params, frames.states))
+            ensemble = observed(values, pull=pull, target=target)
+
+        results = self._with_cautions(params, ensemble.results(state))
+        fisher = Partial(boltzmann.fisher, phi, ensemble.weights())
+        results = replace(results, curvature={**results.curvature, "fisher": fisher})
+        if stored is not None:
+            fresh = frames.uses_left == MAX_USES
+            metrics = {"effective_share": effective_share(log_weights), "sampled": fresh}
+            results = replace(results, metrics=metrics)
+        return results, replace(frames, uses_left=frames.uses_left - 1)
+
+    def _sample(self, params: Params, md_state: State) -> tuple[State, Frames]:
+        def replica(state: State) -> Any:
+            start, counts = self._burn(params, state), (self.windows, self.steps_per_window)
+            return rollout.visit(self.dynamics, lambda frame: frame, params, start, *counts)
+
+        state, states, faults = jax.vmap(replica)(md_state)
+        return state, Frames(states, self._energy(params, states), faults, jnp.int32(MAX_USES))
+
+    def _reuse(self, params: Params, md_state: State, stored: Frames) -> tuple[State, Frames]:
+        if stored.energy.shape != (wanted := (len(jax.tree.leaves(md_state)[0]), self.windows)):
+            raise ValueError(
+                f"aux holds frames for {stored.energy.shape} replicas and windows, but this call "
+                f"has {wanted}. Pass aux=None to start afresh."
+            )
+
+        def serves() -> jax.Array:
+            share = effective_share(stored.energy - self._energy(params, stored.states))
+            return (share >= (self.reuse or 1)) & ~jnp.stack(list(stored.faults.values())).any()
+
+        # The placeholders of a first call are no valid states, so their energy is not taken.
+        good = jax.lax.cond(stored.uses_left > 0, serves, lambda: jnp.array(False))
+        sampled: tuple[State, Frames] = jax.lax.cond(
+            good, lambda: (md_state, stored), lambda: self._sample(params, md_state)
+        )
+        return sampled
+
+    def _energy(self, params: Params, states: State) -> jax.Array:
+        energy = partial(boltzmann.reduced_energy, self.dynamics, params)
+        return jnp.asarray(boltzmann.over_frames(energy, states))
+
+
+def _direct(target: Target, params: Params, frames: State) -> tuple[jax.Array, Params]:
+    """Which observations read the parameters, and their Jacobian `[replica, window, k, *shape]`."""
+    one = jax.tree.map(lambda x: x[0, 0], frames)
+    reads = trees.reads_first(target.pieces, params, one)
+    (indices,) = np.repeat(reads, target.sizes).nonzero()
+    if not len(indices):
+        return jnp.asarray(indices), None
+
+    def those(params: Params, state: State) -> jax.Array:
+        pieces = zip(target.pieces(params, state), reads, strict=True)
+        return jnp.concatenate([piece for piece, read in pieces if read])
+
+    def jacobian(state: State) -> Params:
+        value, pull = jax.vjp(partial(those, state=state), params)
+        return jax.lax.map(pull, jnp.eye(len(indices), dtype=value.dtype))[0]
+
+    return jnp.asarray(indices), boltzmann.over_frames(jacobian, frames)
+
+
+def _covariance(
+    values: jax.Array,
+    phi: Params,
+    indices: jax.Array,
+    jacobian: Params,
+    cotangent: jax.Array,
+    weights: jax.Array,
+) -> Params:
+    slope = cotangent[0]
+    excess = (boltzmann.centred(values, weights) * slope).sum(-1)
+    terms = jax.tree.map(
+        lambda x: -trees.expand(excess, x.ndim) * boltzmann.centred(x, weights), phi
+    )
+    if jacobian is not None:
+        add = lambda term, j: term + (slope[indices] * jnp.moveaxis(j, 2, -1)).sum(-1)
+        terms = jax.tree.map(add, terms, jacobian)
+    return _weighted(terms, cotangent, weights)
+
+
+def _weighted(terms: Params, _: jax.Array, weights: jax.Array) -> Params:
+    return jax.tree.map(lambda term: (trees.expand(weights, term.ndim) * term)[None], terms)
