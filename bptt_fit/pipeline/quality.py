@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 from bptt_fit import trees
 from bptt_fit.pipeline.averaging import Mean
@@ -44,15 +45,15 @@ class Freedom(NamedTuple):
 
 def signal_to_noise(mean: Mean) -> jax.Array:
     """The gradient's norm over its error's: about 1 for pure noise, and 0 for no gradient."""
-    signal, noise = trees.tree_norm(mean.grad), trees.tree_norm(mean.error)
+    signal, noise = trees.norm(_rows(*mean), keep=1)
     return jnp.where((signal == 0) & (noise == 0), 0, signal / noise)
 
 
 def cosine(one: Params, other: Params) -> jax.Array:
     """Of the angle between two gradients; 1 if either is zero."""
-    a, b = trees.tree_norm(one), trees.tree_norm(other)
-    terms = jax.tree.leaves(jax.tree.map(lambda x, y: (x / a * (y / b)).sum(), one, other))
-    return jnp.where((a > 0) & (b > 0), sum(terms), 1)
+    rows = _rows(one, other)
+    norms = trees.norm(rows, keep=1)
+    return jnp.where(norms.all(), (rows / norms[:, None]).prod(0).sum(), 1)
 
 
 def growth(grad: Params, half: Params, kept: jax.Array) -> jax.Array:
@@ -64,3 +65,8 @@ def growth(grad: Params, half: Params, kept: jax.Array) -> jax.Array:
     ratios = jnp.where(jnp.isfinite(whole), whole / later, jnp.inf)
     known = (later > 0) & jnp.isfinite(later) & (kept | ~jnp.isfinite(whole))
     return jnp.nanquantile(jnp.where(known, ratios, jnp.nan), 0.5, method="lower")
+
+
+def _rows(*vectors: Params) -> jax.Array:
+    """Each tree as one row. Working leaf by leaf would give XLA many more kernels to compile."""
+    return jnp.stack([ravel_pytree(vector)[0] for vector in vectors])

@@ -1,0 +1,1 @@
+"""Judging gradients: verdicts, the scan over windows, and how well a fit ends. All in NumPy."""
