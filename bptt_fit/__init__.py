@@ -9,10 +9,12 @@ __all__ = [
     "TIME_WEIGHT_FN",
     "Dynamics",
     "Experiment",
+    "GradientWarning",
     "__version__",
     "adaptive_grad_clip",
     "bounds_params",
     "canonicalize_grad_results",
+    "diagnose",
     "ensemble_loss",
     "evolution",
     "fit_bptt",
@@ -33,6 +35,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from bptt_fit import md, optim
+    from bptt_fit.errors import GradientWarning
     from bptt_fit.estimators import (
         ensemble_loss,
         full_bptt,
@@ -53,7 +56,7 @@ if TYPE_CHECKING:
         normalize_param,
         unitwise_clip,
     )
-    from bptt_fit.runs import Experiment, train
+    from bptt_fit.runs import Experiment, diagnose, train
     from bptt_fit.store import load
     from bptt_fit.types import Dynamics
 else:
@@ -62,10 +65,12 @@ else:
     _HOMES = {
         "Dynamics": "types",
         "Experiment": "runs",
+        "GradientWarning": "errors",
         "TIME_WEIGHT_FN": "pipeline",
         "adaptive_grad_clip": "pipeline",
         "bounds_params": "pipeline",
         "canonicalize_grad_results": "pipeline",
+        "diagnose": "runs",
         "ensemble_loss": "estimators",
         "evolution": "estimators",
         "fit_bptt": "pipeline",

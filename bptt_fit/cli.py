@@ -7,13 +7,18 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
 
 from tqdm import tqdm
 
 from bptt_fit import __version__
 from bptt_fit.cache import cache_root
 from bptt_fit.errors import Error, InputError
+
+_Action: TypeAlias = Callable[[argparse.Namespace, Any, dict[str, Any]], None]
+"""What a command does with its arguments, the experiment and the settings given."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         _say(f"error: {error}", *getattr(error, "__notes__", ()))
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as error:
-        _say("interrupted", *getattr(error, "__notes__", ()), "The same command goes on from there")
+        notes = getattr(error, "__notes__", ())
+        _say("interrupted", *notes, *["The same command goes on from there"] * bool(notes))
         return 130
     return 0
 
@@ -47,14 +53,42 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    run = commands.add_parser(
+
+    add = _experiment_command(
+        commands,
         "run",
-        add_help=False,
-        help="fit an experiment and store the run",
-        description="Fit an experiment and store the run. Repeat the command to go on with it.",
+        _run,
+        "fit an experiment and store the run",
+        "Fit an experiment and store the run. Repeat the command to go on with it.",
     )
-    run.set_defaults(command=_run, parser=run)
-    add = run.add_argument
+    add("--iterations", type=int, metavar="N", help="where to stop (default: the experiment's own)")
+    add("--out", metavar="FILE", help="default: runs/NAME_SETTINGS_seed=N.h5")
+
+    add = _experiment_command(
+        commands,
+        "diagnose",
+        _diagnose,
+        "check an experiment's gradient, and recommend its settings",
+        "Scan the window, check the gradient, and recommend a window, clipping and replicas.",
+    )
+    add(
+        "--against",
+        choices=["finite-differences", "reweighting"],
+        default="finite-differences",
+        help="the check (default: finite differences)",
+    )
+    add("--at", metavar="RUN", help="take this run's settings and final parameters")
+    add("--out", metavar="FILE", help="the picture (default: runs/NAME_SETTINGS_diagnosis.png)")
+    return parser
+
+
+def _experiment_command(
+    commands: Any, name: str, action: _Action, summary: str, description: str
+) -> Callable[..., Any]:
+    """Add a command that takes an experiment and its settings. Returns its `add_argument`."""
+    parser = commands.add_parser(name, add_help=False, help=summary, description=description)
+    parser.set_defaults(command=partial(_with_experiment, action), parser=parser)
+    add: Callable[..., Any] = parser.add_argument
     add(
         "target",
         nargs="?",
@@ -68,15 +102,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME=VALUE",
         help="a setting, as JSON or text; may be repeated",
     )
-    add("--iterations", type=int, metavar="N", help="where to stop (default: the experiment's own)")
     add("--seed", type=int, default=0, metavar="N", help="the random seed (default: 0)")
-    add("--out", metavar="FILE", help="default: runs/NAME_SETTINGS_seed=N.h5")
     add("-h", "--help", action="store_true", help="show this, and the experiment's settings")
-    return parser
+    return add
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    from bptt_fit.runs import scripts, settings, train
+def _with_experiment(action: _Action, arguments: argparse.Namespace) -> None:
+    from bptt_fit.runs import scripts, settings
 
     if arguments.target is None:
         names = ", ".join(scripts.shipped())
@@ -95,7 +127,36 @@ def _run(arguments: argparse.Namespace) -> None:
         if not equals:
             raise InputError(f"--set takes NAME=VALUE, not {assignment!r}")
         given[name] = settings.lookup(known, name).parse(text)
+    action(arguments, experiment, given)
+
+
+def _run(arguments: argparse.Namespace, experiment: Any, given: dict[str, Any]) -> None:
+    from bptt_fit.runs import train
+
     train(experiment, arguments.iterations, arguments.out, seed=arguments.seed, settings=given)
+
+
+def _diagnose(arguments: argparse.Namespace, experiment: Any, given: dict[str, Any]) -> None:
+    from bptt_fit.runs import diagnose, picture, settings, training
+    from bptt_fit.store import files, load
+
+    params = None
+    if arguments.at:
+        try:
+            run = load(arguments.at)
+        except FileNotFoundError as error:
+            raise InputError(str(error)) from None
+        params, given = run.params, run.settings | given
+    stem = training.default_stem(experiment, settings.resolve(experiment, given))
+    path = Path(arguments.out or f"runs/{stem}_diagnosis.png").expanduser()
+    against = arguments.against.replace("-", "_")
+    found = diagnose(
+        experiment, seed=arguments.seed, settings=given, params=params, against=against
+    )
+    print(found)
+    with files.sole_writer(path):
+        if picture.save_picture(path, "diagnosis", found.figure):
+            print(f"Saved the picture in {path}", file=sys.stderr)
 
 
 def _settings_help(experiment: Callable[..., Any]) -> str:

@@ -15,3 +15,7 @@ class StorageError(Error, OSError):
 
 class FitError(Error, RuntimeError):
     """A fit cannot usefully go on. Its finished iterations are saved."""
+
+
+class GradientWarning(UserWarning):
+    """A verdict says that a fit's gradient is not worth following."""

@@ -1,5 +1,7 @@
 """Design a patchy sphere whose gas assembles into a sheet of a chosen radius."""
 
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,7 +35,7 @@ def experiment(
     radius: float = 3.0,
     lr: float = 0.04,
     replicas: int = 8,
-    steps_per_window: int = 100,
+    steps_per_window: int | Literal["auto"] = "auto",
     gamma: float = 1.0,
 ) -> bf.Experiment:
     """Learn a pattern of stickiness such that 24 spheres form a cap of `radius` diameters.

@@ -15,6 +15,8 @@ from bptt_fit.estimators.losses import Target, is_time_resolved
 from bptt_fit.estimators.trajectory import Trajectory, tails
 from bptt_fit.types import Dynamics, Flags, Params, State
 
+_MOST_STORED = 2**20  # numbers, for one replica
+
 
 def truncated_bptt(
     dynamics: Dynamics,
@@ -89,8 +91,11 @@ class TruncatedBPTT(Backpropagation):
             )
         counts = [2**k for k in range(self.halvings + 1) if 2**k <= steps]
         observe = partial(target.observe, origin=state)
+        # A scan's window is far longer than the one that the user made room for.
+        stored = steps * sum(leaf.size for leaf in jax.tree.leaves(state))
+        checkpoints = self.halvings > 1 and stored > _MOST_STORED
         trajectory = Trajectory(
-            self.dynamics, observe, steps, counts[-1], self.running, checkpoints=self.halvings > 1
+            self.dynamics, observe, steps, counts[-1], self.running, checkpoints=checkpoints
         )
         # A shorter window's average is over fewer steps.
         scales = jnp.array([counts[-1] / n if self.running else 1 for n in counts], jnp.float32)

@@ -1,7 +1,7 @@
 """What a user's `experiment` function returns."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -70,6 +70,17 @@ class Experiment:
             )
 
 
+def simulation_of(experiment: Experiment) -> Any:
+    """The simulation under the step. A hand-written step shows none."""
+    return getattr(experiment.step, "simulation", None)
+
+
+def with_simulation(experiment: Experiment, simulation: Any) -> Experiment:
+    """`experiment` with another simulation under its step."""
+    step: Any = experiment.step
+    return replace(experiment, step=replace(step, simulation=simulation))
+
+
 def dynamics_of(experiment: Experiment) -> Dynamics | None:
     """The system under the step. A hand-written simulation shows none."""
-    return getattr(getattr(experiment.step, "simulation", None), "dynamics", None)
+    return getattr(simulation_of(experiment), "dynamics", None)

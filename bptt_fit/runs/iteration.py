@@ -1,18 +1,25 @@
-"""One iteration as a pure function: draw the replicas, take the step, and report."""
+"""One iteration as pure functions: draw the replicas, take the step, and report."""
 
+from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bptt_fit import trees
 from bptt_fit.errors import InputError
 from bptt_fit.estimators.rollout import advance
-from bptt_fit.runs.experiment import Experiment, dynamics_of
+from bptt_fit.runs.experiment import Experiment, dynamics_of, simulation_of
 from bptt_fit.types import Flags, Params, PyTree, State
 
 _REDRAWN = "A persistent replica was flagged or not finite, so it is redrawn and counted."
+
+_RECORDED = (
+    *("grad", "grad_error", "units", "grad_norm", "free_grad", "snr", "growth", "sample_norm"),
+    *("clipped_share", "clip_cosine", "unclipped_snr", "dropped", "dropped_share", "rejected"),
+)
 
 
 class Stream(IntEnum):
@@ -21,6 +28,7 @@ class Stream(IntEnum):
     START = 0
     REPLICAS = 1
     EVALUATION = 2
+    SCAN = 3
 
 
 class Carry(NamedTuple):
@@ -36,6 +44,10 @@ class Carry(NamedTuple):
     aux: PyTree
     replicas: State = None
     stale: jax.Array | None = None
+
+
+Supplier: TypeAlias = Callable[[Carry, jax.Array, int], State]
+"""`(carry, key, index) -> replicas`, whose randomness comes from `key` and `index` alone."""
 
 
 class Report(NamedTuple):
@@ -55,22 +67,17 @@ def start(experiment: Experiment, seed: int) -> Carry:
     """The carry before the first iteration."""
     params = _strong(_value(experiment.params, stream_key(seed, Stream.START)))
     carry = Carry(params, _value(experiment.opt_state, params), experiment.aux)
+    shapes = jax.eval_shape(lambda: _draw(experiment, jax.random.key(0), params))
+    if make_room := getattr(simulation_of(experiment), "start", None):
+        carry = carry._replace(aux=make_room(params, shapes, carry.aux))
     if experiment.persistent:
         # Placeholders, all stale: the first draw is then a redraw, and compiles with it.
-        shapes = jax.eval_shape(lambda: _draw(experiment, jax.random.key(0), params))
         carry = carry._replace(replicas=zeros(shapes), stale=jnp.ones(experiment.replicas, bool))
     return _strong(carry)
 
 
-def iterate(
-    experiment: Experiment, carry: Carry, key: jax.Array, index: jax.Array
-) -> tuple[Carry, Report]:
-    """Iteration `index`, whose randomness comes from `key` and `index` alone."""
-    key = jax.random.fold_in(key, index)
-    if carry.stale is None:
-        replicas = _draw(experiment, key, carry.params)
-    else:
-        replicas = _redraw(experiment, key, carry.params, carry.replicas, carry.stale)
+def iterate(experiment: Experiment, carry: Carry, replicas: State) -> tuple[Carry, Report]:
+    """One step on `replicas`, which come from `supplier`."""
     params, opt_state, results, aux, _ = experiment.step(
         carry.params, carry.opt_state, replicas, carry.aux
     )
@@ -79,12 +86,7 @@ def iterate(
         "params": carry.params,
         "loss": getattr(results, "loss", None),
         "mean_loss": info.loss,
-        "grad_norm": info.grad_norm,
-        "sample_norm": info.sample_norm,
-        "clipped_share": info.clipped_share,
-        "dropped": info.dropped,
-        "dropped_share": info.dropped_share,
-        "rejected": info.rejected,
+        **{name: getattr(info, name) for name in _RECORDED},
         "metrics": dict(getattr(results, "metrics", {})) or None,
     }
     following, reasons = Carry(params, opt_state, aux), dict(info.reasons)
@@ -94,6 +96,22 @@ def iterate(
         row["redrawn"], reasons[_REDRAWN] = stale.sum(), stale.any()
     row = {name: value for name, value in row.items() if value is not None}
     return _strong(following), Report(row, reasons, dict(getattr(results, "cautions", {})))
+
+
+def supplier(experiment: Experiment) -> Supplier:
+    """Gives fresh replicas, or the persistent ones with the stale among them redrawn.
+
+    It is a program of its own, so that a scan or another window does not compile it again.
+    """
+
+    @jax.jit
+    def supply(params: Params, replicas: State, stale: Any, key: jax.Array, index: Any) -> State:
+        key = jax.random.fold_in(key, index)
+        if stale is None:
+            return _draw(experiment, key, params)
+        return _strong(_redraw(experiment, key, params, replicas, stale))
+
+    return lambda c, key, index: supply(c.params, c.replicas, c.stale, key, np.uint32(index))
 
 
 def zeros(shapes: PyTree) -> PyTree:

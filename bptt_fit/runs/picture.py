@@ -1,4 +1,4 @@
-"""The picture that is saved beside a run."""
+"""Saving pictures, such as the one beside a run."""
 
 import io
 import os
@@ -19,17 +19,17 @@ def picture_path(run: Run) -> Path:
     return run.path.with_suffix(".png")
 
 
-def save_picture(run: Run, draw: Callable[[Run], "Figure"]) -> bool:
-    """Draw and save the picture, unless a file that `run` did not make is in the way."""
-    path, mark = picture_path(run), f"bptt_fit picture of run {run.id}"
+def save_picture(path: Path, subject: str, draw: Callable[[], "Figure"]) -> bool:
+    """Draw and save a picture, unless a file that is not one of `subject` is in the way."""
+    mark = f"bptt_fit picture of {subject}"
     if os.path.lexists(path) and not (path.is_file() and mark.encode() in path.read_bytes()):
         warnings.warn(
-            f"{path} is not a picture of this run, and is left as it is. "
+            f"{path} is not a picture of this {subject.split()[0]}, and is left as it is. "
             "To get the picture, move that file away and run again",
             stacklevel=3,
         )
         return False
-    figure, image = draw(run), io.BytesIO()
+    figure, image = draw(), io.BytesIO()
     figure.savefig(image, format="png", metadata={"Comment": mark})
     if figure.canvas.manager is not None:  # pyplot made it, and keeps it until it is closed
         import matplotlib.pyplot as plt

@@ -48,7 +48,7 @@ def from_plain(plain: tree.Tree, like: PyTree) -> PyTree:
 def require_alike(stored: tree.Tree, expected: tree.Tree) -> None:
     """Refuse a stored tree whose paths, shapes or dtypes are not those expected."""
     there, here = (
-        {path: f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in tree.leaves(side)}
+        {path: f"{_kind(leaf)}{list(leaf.shape)}" for path, leaf in tree.leaves(side)}
         for side in (stored, expected)
     )
     for path in there | here:
@@ -58,6 +58,10 @@ def require_alike(stored: tree.Tree, expected: tree.Tree) -> None:
                 f"{there.get(path, 'absent')} there and {here.get(path, 'absent')} here. "
                 "Choose another path (--out), or move that file away"
             )
+
+
+def _kind(leaf: np.ndarray) -> str:
+    return "text" if leaf.dtype.kind == "U" else str(leaf.dtype)
 
 
 def _name(key: Any, index: int) -> str | int:

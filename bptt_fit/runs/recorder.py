@@ -1,7 +1,7 @@
 """Keeping a fit's history and state, and saving them as it goes."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from bptt_fit.runs.iteration import Carry, zeros
 from bptt_fit.runs.plain import from_plain, require_alike, to_plain
 from bptt_fit.store.run import Run, Status, save
-from bptt_fit.store.tree import Tree, leaves
+from bptt_fit.store.tree import leaves
 from bptt_fit.types import PyTree
 
 _SAVE_EVERY = 1.0  # seconds
@@ -35,16 +35,17 @@ class Recorder:
         self._columns, self._structure = jax.tree.flatten(
             jax.tree.map(lambda x: np.zeros((run.iterations, *x.shape), x.dtype), row_shapes)
         )
+        # One attribute, so that the count and the carry cannot be caught apart.
+        self.position = run.iterations, start
         if run.iterations:
             like = zeros(carry_shapes)
             stored = {name: run[name] for name in ("final_params", "checkpoint")}
             state = from_plain(stored, _split(like))
             start = Carry(state["final_params"], **state["checkpoint"])
-            history = self._history(run.iterations)
+            history = to_plain(self.history())
             require_alike({name: run[name] for name in history if name in run}, history)
-            self._columns = [run[path] for path, _ in leaves(history)]
-        # One attribute, so that the count and the carry cannot be caught apart.
-        self.position = run.iterations, start
+            self._columns = [run[path].astype(empty.dtype) for path, empty in leaves(history)]
+            self.position = run.iterations, start
 
     def append(self, carry: Carry, row: PyTree) -> None:
         """Add an iteration, and save if it is time to."""
@@ -59,32 +60,31 @@ class Recorder:
         if time.monotonic() >= self._due:
             self.save("running")
 
-    def save(
-        self, status: Status, message: str = "", evaluation: Mapping[str, Any] | None = None
-    ) -> None:
-        """Publish everything so far."""
+    def save(self, status: Status, message: str = "", **closing: PyTree) -> None:
+        """Publish everything so far, with the `closing` trees beside it."""
         began = time.monotonic()
         count, carry = self.position
-        data = self._history(count) | to_plain(_split(carry))
-        if evaluation is not None:
-            arrays = jax.tree.map(np.asarray, dict(evaluation), is_leaf=_is_sequence)
-            data["evaluation"] = to_plain(arrays)
+        closing = {name: tree for name, tree in closing.items() if tree is not None}
+        data = to_plain(self.history() | _split(carry) | closing)
         run = replace(self.run, iterations=count, status=status, message=message, _data=data)
         save(run)
         self.run = run
         ended = time.monotonic()
         self._due = ended + min(max(_SAVE_EVERY, (ended - began) / _SAVE_SHARE), _LONGEST_GAP)
 
-    def _history(self, count: int) -> dict[str, Tree]:
-        columns = [column[:count] for column in self._columns]
-        return to_plain(jax.tree.unflatten(self._structure, columns))
+    def history(self) -> dict[str, PyTree]:
+        """The rows so far, stacked."""
+        return self._taken(slice(self.position[0]))
+
+    def rows(self) -> Iterator[dict[str, PyTree]]:
+        """The rows so far, in order."""
+        return map(self._taken, range(self.position[0]))
+
+    def _taken(self, index: int | slice) -> dict[str, PyTree]:
+        return dict(jax.tree.unflatten(self._structure, [x[index] for x in self._columns]))
 
 
 def _split(carry: Carry) -> dict[str, Any]:
     """The carry under its names in the file."""
     rest = carry._asdict()
     return {"final_params": rest.pop("params"), "checkpoint": rest}
-
-
-def _is_sequence(node: Any) -> bool:
-    return type(node) in (list, tuple)

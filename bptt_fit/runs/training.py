@@ -15,10 +15,13 @@ import numpy as np
 from tqdm import tqdm
 
 from bptt_fit.checks import check_count
+from bptt_fit.diagnostics.verdicts import Verdict
 from bptt_fit.errors import InputError, StorageError
 from bptt_fit.runs import provenance, scripts
+from bptt_fit.runs.course import Course
+from bptt_fit.runs.determined import describe, uncertainties
 from bptt_fit.runs.experiment import Experiment, dynamics_of
-from bptt_fit.runs.iteration import Stream, iterate, start, stream_key
+from bptt_fit.runs.iteration import Stream, start, stream_key
 from bptt_fit.runs.picture import picture_path, save_picture
 from bptt_fit.runs.recorder import Recorder
 from bptt_fit.runs.settings import chosen, label, resolve
@@ -63,8 +66,7 @@ def train(
     values = resolve(experiment, settings or {})
     name = provenance.name(experiment)
     if out is None:
-        stem = re.sub(r"[^\w.-]", "", name) + label(chosen(experiment, values))
-        out = Path("runs", f"{stem}_seed={seed}.h5")
+        out = Path("runs", f"{default_stem(experiment, values)}_seed={seed}.h5")
     built = scripts.build(experiment, values)
     stop = check_count("iterations", built.iterations if iterations is None else iterations)
     asked = Run(
@@ -93,16 +95,23 @@ def train(
         say(f"Saved {run.iterations} iterations in {run.path}")
     else:
         say(f"{run.path} is already finished, with {run.iterations} iterations")
+    if run.iterations:
+        say(f"{run.advice[run['verdict'][-1]]}\n{describe(run)}")
 
     try:
         if built.figure and (fitted or not picture_path(run).exists()):
             with sole_writer(run.path):
-                if save_picture(run, built.figure):
+                if save_picture(picture_path(run), f"run {run.id}", partial(built.figure, run)):
                     say(f"Saved the picture in {picture_path(run)}")
     finally:
         if built.summary and not quiet:
             print(built.summary(run))
     return run
+
+
+def default_stem(experiment: Callable[..., Experiment], values: Mapping[str, Any]) -> str:
+    """A file's name, from the experiment's and from the settings that are not at their defaults."""
+    return re.sub(r"[^\w.-]", "", provenance.name(experiment)) + label(chosen(experiment, values))
 
 
 def _stored(asked: Run) -> Run:
@@ -127,26 +136,26 @@ def _signed(run: Run, asked: Run) -> Run:
 
 def _fit(experiment: Experiment, run: Run, stop: int, quiet: bool) -> None:
     """Take `run` to `stop` iterations and check it. Whatever happens, save what was done."""
-    iteration = jax.jit(partial(iterate, experiment))
-    key, carry = stream_key(run.seed, Stream.REPLICAS), start(experiment, run.seed)
-    carry_shapes, report_shapes = iteration.eval_shape(carry, key, np.uint32(0))
-    recorder = Recorder(run, carry, carry_shapes, report_shapes.row)
+    course, carry = Course(experiment, run.seed), start(experiment, run.seed)
+    window = run["steps_per_window"][-1] if run.iterations and "scanned" in run else None
+    recorder = Recorder(run, carry, *course.shapes(carry, window))
+    course.replay(recorder.rows())
     watch = Watch(run["rejected"] if run.iterations else [])
     done, carry = recorder.position
     try:
         with _progress_bar(run, stop, quiet) as bar:
             for index in range(done, stop):
-                carry, report = iteration(carry, key, np.uint32(index))
-                row, reasons, cautions = jax.device_get(report)
+                carry, (row, verdict, reasons, cautions) = course.advance(carry, index)
                 if index == 0:
-                    recorder.run = replace(recorder.run, cautions=raised(cautions))
-                watch.cautions(index, raised(cautions), recorder.run.cautions)
+                    recorder.run = replace(recorder.run, cautions=cautions)
+                watch.cautions(index, cautions, recorder.run.cautions)
+                recorder.run.advice[verdict.name] = verdict.advice
                 recorder.append(carry, row)
-                watch.step(index, row["rejected"], raised(reasons))
+                watch.step(index, row["rejected"], reasons)
+                watch.verdict(index, verdict)
                 if index == done:
                     bar.unpause()  # compiling says nothing about the time left
-                if "loss" in row:
-                    bar.set_postfix_str(f"loss {row['mean_loss']:.4g}", refresh=False)
+                bar.set_postfix_str(_status(row, verdict), refresh=False)
                 bar.update()
         watch.require_progress()
         dynamics = dynamics_of(experiment)
@@ -155,7 +164,11 @@ def _fit(experiment: Experiment, run: Run, stop: int, quiet: bool) -> None:
             watch.cautions(max(stop, done), final, recorder.run.cautions)
         if experiment.evaluate and stop > done:
             recorder.save("running")  # the check may be long, and may be killed
-        recorder.save("finished", evaluation=_evaluate(experiment, carry.params, run.seed))
+        recorder.save(
+            "finished",
+            uncertainty=uncertainties(experiment.step, recorder.history(), carry.params),
+            evaluation=_evaluate(experiment, carry.params, run.seed),
+        )
     except StorageError:
         raise
     except BaseException as error:
@@ -175,7 +188,13 @@ def _evaluate(experiment: Experiment, params: Params, seed: int) -> Mapping[str,
     arrays = experiment.evaluate(params, stream_key(seed, Stream.EVALUATION))
     if not isinstance(arrays, Mapping):
         raise InputError(f"evaluate must return a dict of arrays, not {type(arrays).__name__}")
-    return arrays
+    return jax.tree.map(np.asarray, dict(arrays), is_leaf=lambda node: type(node) in (list, tuple))
+
+
+def _status(row: Mapping[str, Any], verdict: Verdict) -> str:
+    parts = [f"loss {row['mean_loss']:.4g}"] if "loss" in row else []
+    parts += [f"window {row['steps_per_window']}"] if "scanned" in row else []
+    return ", ".join([*parts, verdict.brief])
 
 
 def _progress_bar(run: Run, stop: int, quiet: bool) -> tqdm:

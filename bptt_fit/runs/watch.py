@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from bptt_fit.errors import FitError
+from bptt_fit.diagnostics.verdicts import Verdict
+from bptt_fit.errors import FitError, GradientWarning
 from bptt_fit.types import Flags
 
 MAX_REJECTED = 5
@@ -42,6 +43,12 @@ class Watch:
         self._causes = reasons
         self._warn(f"At iteration {index}", reasons)
         self.require_progress()
+
+    def verdict(self, index: int, verdict: Verdict) -> None:
+        """Warn of each kind of alarm the first time."""
+        if verdict.alarm and verdict.name not in self._said:
+            self._said.add(verdict.name)
+            warnings.warn(f"At iteration {index}: {verdict.advice}", GradientWarning, stacklevel=2)
 
     def require_progress(self) -> None:
         """Stop if the last `MAX_REJECTED` steps were all rejected."""

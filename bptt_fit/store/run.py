@@ -21,7 +21,7 @@ Status = Literal["running", "interrupted", "failed", "finished"]
 
 _INTEGERS = ("seed", "iterations")
 _TEXTS = ("id", "experiment", "status", "message")
-_JSON = ("settings", "provenance", "cautions")
+_JSON = ("settings", "provenance", "cautions", "advice")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,6 +41,7 @@ class Run:
         message: why a failed run stopped.
         provenance: versions, device and date, for each process that wrote to the run.
         cautions: those that the starting parameters raised.
+        advice: for each verdict in `run["verdict"]`, what was last seen and what to change.
     """
 
     path: Path
@@ -53,6 +54,7 @@ class Run:
     message: str = field(default="", repr=False)
     provenance: list[dict[str, Any]] = field(default_factory=list, repr=False)
     cautions: list[str] = field(default_factory=list, repr=False)
+    advice: dict[str, str] = field(default_factory=dict, repr=False)
     _data: dict[str, tree.Tree] = field(default_factory=dict, repr=False)
 
     @property

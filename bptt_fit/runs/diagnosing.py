@@ -1,0 +1,218 @@
+"""`diagnose`: measure an experiment's gradient before spending a fit on it."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import numpy as np
+import optax
+
+from bptt_fit import trees
+from bptt_fit.checks import check_count
+from bptt_fit.diagnostics import scan
+from bptt_fit.diagnostics.diagnosis import Diagnosis, Slope
+from bptt_fit.diagnostics.vectors import flatten, unflatten
+from bptt_fit.diagnostics.verdicts import replicas_needed
+from bptt_fit.errors import FitError, InputError
+from bptt_fit.estimators.boltzmann import check_equilibrium
+from bptt_fit.estimators.entropy import RelativeEntropy
+from bptt_fit.estimators.reweighting import reweighting
+from bptt_fit.pipeline import Info, Step, map_into_bounds
+from bptt_fit.pipeline.clipping import MEDIANS, is_tame
+from bptt_fit.runs import scripts
+from bptt_fit.runs.experiment import Experiment, simulation_of, with_simulation
+from bptt_fit.runs.iteration import Stream, start, stream_key, supplier
+from bptt_fit.runs.plain import from_plain, to_plain
+from bptt_fit.runs.settings import resolve
+from bptt_fit.runs.watch import raised
+from bptt_fit.runs.windows import NO_PLATEAU, Scanner, with_window
+from bptt_fit.types import Params, State
+
+Reference = Literal["finite_differences", "reweighting"]
+
+_BATCHES, _SCAN_BATCHES = 8, 4
+_FRAMES = 64  # of each replica, for the reference by reweighting
+_LEAST_STEP, _MOST_STEP = 0.01, 0.1  # of a leaf's largest entry
+
+
+def diagnose(
+    experiment: Callable[..., Experiment],
+    *,
+    seed: int = 0,
+    settings: Mapping[str, Any] | None = None,
+    params: Params = None,
+    against: Reference = "finite_differences",
+) -> Diagnosis:
+    """Scan the window, check the gradient, and recommend a window, a clipping level and replicas.
+
+    It costs about 30 iterations, and stores nothing.
+
+    Args:
+        experiment: as for `train`.
+        seed: the source of every random key.
+        settings: as for `train`.
+        params: where to measure, such as `run.params`; by default, at the experiment's start.
+        against: the check. Finite differences suit any system. Reweighting needs an equilibrium.
+    """
+    if against not in get_args(Reference):
+        raise InputError(f"against must be one of {get_args(Reference)}; got {against!r}")
+    built = scripts.build(experiment, resolve(experiment, settings or {}))
+    if not isinstance(built.step, Step):
+        raise InputError("diagnose needs the experiment's step to be one that fit_bptt returned")
+    if built.replicas < 2:
+        built = replace(built, replicas=2)  # for an error bar
+    carry = start(built, check_count("seed", seed))
+    if params is not None:
+        carry = carry._replace(params=_like(params, carry.params))
+    simulation = simulation_of(built)
+    if against == "reweighting":
+        _check_reweighting(simulation, carry.params)
+    supply, key = supplier(built), stream_key(seed, Stream.SCAN)
+    draw = lambda params, index: supply(carry._replace(params=params), key, index)
+
+    found = None
+    if scan.has_windows(simulation):
+        batches = [draw(carry.params, _BATCHES + index) for index in range(_SCAN_BATCHES)]
+        found = Scanner(built)(carry.params, batches)
+    probe = _Probe(with_window(built, found.window) if found else built, draw)
+    here = probe.measure(carry.params)
+    ends = _ends(probe.step, carry.params, here)
+    change = flatten(ends[0]) - flatten(ends[1])
+    direction = change / (np.linalg.norm(change) or 1)
+
+    reference = None
+    if against == "reweighting":
+        spacing = found.window if found else getattr(simulation, "steps_per_window", 10)
+        counts = {"windows": _FRAMES, "steps_per_window": spacing, "burn_in": simulation.burn_in}
+        other = with_simulation(built, reweighting(simulation.dynamics, simulation.loss, **counts))
+        grads = _Probe(other, draw).measure(carry.params).grads
+        reference = _mean(grads @ direction)
+    elif change.any() and _has_value(simulation) and np.isfinite(here.losses).all():
+        above, below = (probe.measure(end).losses for end in ends)
+        reference = _mean((above - below) / np.linalg.norm(change))
+
+    replicas, or_more = replicas_needed(here.grads, here.noise, built.replicas)
+    doubts: dict[str, Any] = {
+        NO_PLATEAU.format(scan.LONG): found and found.too_short,
+        "No signal stands out from the noise, so the replicas are a lower bound. The parameters "
+        "may be at an optimum.": or_more,
+        "The gradient is zero: the loss gives no signal here, or bounds hold every parameter.": (
+            not here.grads.any()
+        ),
+    }
+    return Diagnosis(
+        steps_per_window=found.window if found else None,
+        clipping=here.clipping,
+        replicas=replicas,
+        slope=_along_itself(here.grads, direction),
+        reference=reference,
+        against=against,
+        notes=(*here.reasons, *raised(doubts)),
+        **_curves(found, direction),
+    )
+
+
+class _Measured(NamedTuple):
+    """Independent batches at one value of the parameters."""
+
+    grads: np.ndarray
+    losses: np.ndarray
+    noise: float
+    clipping: float | None
+    reasons: list[str]
+
+
+class _Probe:
+    """The experiment's step with no update, and with only outliers clipped."""
+
+    def __init__(self, experiment: Experiment, draw: Callable[[Params, int], State]) -> None:
+        step: Any = experiment.step
+        self.step = replace(step, optimizer_update=optax.identity().update, clipping="auto")
+        self._draw = draw
+
+        def batch(params: Params, replicas: State) -> tuple[Info, Params]:
+            _, _, results, _, clipped = self.step(params, (), replicas, experiment.aux)
+            keep = results.info.sample_norm.ndim
+            return results.info, jax.tree.map(lambda g: trees.norm(g, keep).ravel(), clipped)
+
+        self._batch = jax.jit(batch)
+
+    def measure(self, params: Params) -> _Measured:
+        batches = jax.device_get(
+            [self._batch(params, self._draw(params, index)) for index in range(_BATCHES)]
+        )
+        info, norms = jax.tree.map(lambda *leaves: np.stack(leaves), *batches)
+        reasons = raised(info.reasons)
+        if (info.dropped_share == 1).any():
+            raise FitError(f"every sample was dropped. {' '.join(reasons)}")
+        grads = flatten(info.free_grad, 1)
+        levels = [
+            MEDIANS * np.median(norm[norm > 0]) / max(np.linalg.norm(flatten(leaf)), self.step.eps)
+            for norm, leaf in zip(*map(jax.tree.leaves, (norms, params)), strict=True)
+            if norm.any()
+        ]
+        tame = is_tame(self.step.simulation)
+        clipping = float(f"{max(levels):.2g}") if levels and not tame else None
+        noise = float(np.linalg.norm(grads.std(0, ddof=1)))
+        return _Measured(grads, np.asarray(info.loss, float), noise, clipping, reasons)
+
+
+def _ends(step: Step, params: Params, here: _Measured) -> list[Params]:
+    """Parameters a little uphill and downhill: far enough to show in the loss, if that is near."""
+    grad = here.grads.mean(0)
+    sizes = jax.tree.map(lambda p: np.full(np.shape(p), float(abs(p).max(initial=0)) or 1), params)
+    whole = 1 / (np.max(abs(grad) / flatten(sizes)) or 1)
+    wanted = np.nan_to_num(2 * here.losses.std() / (grad @ grad or 1))
+    shift = unflatten(grad * np.clip(wanted, _LEAST_STEP * whole, _MOST_STEP * whole), params)
+
+    def moved(sign: int) -> Params:
+        end = jax.tree.map(lambda p, x: (p + sign * x).astype(p.dtype), params, shift)
+        return map_into_bounds(end, step.lower_bounds, step.upper_bounds)
+
+    return [moved(1), moved(-1)]
+
+
+def _along_itself(grads: np.ndarray, direction: np.ndarray) -> Slope:
+    """The slope along a direction that these gradients chose, so that their noise lies along it."""
+    mean, error = _mean(grads @ direction)
+    noise = grads.var(0, ddof=1).sum() / len(grads) - error**2
+    size = float(np.linalg.norm(grads.mean(0)))
+    return Slope(mean - noise / size if size else 0.0, error)
+
+
+def _mean(values: np.ndarray) -> Slope:
+    return Slope(float(values.mean()), float(values.std(ddof=1)) / math.sqrt(len(values)))
+
+
+def _curves(found: scan.Scan | None, direction: np.ndarray) -> dict[str, np.ndarray]:
+    windows, slopes, norms = np.zeros(0, int), np.zeros((0, 2)), np.zeros((3, 0))
+    if found and found.samples.shape[1] > 1:
+        windows, slopes = found.steps, np.array([_mean(x) for x in found.clipped @ direction])
+        norms = np.quantile(found.norms, [0.1, 0.5, 0.9], axis=1, method="nearest")
+    return {"windows": windows, "slopes": slopes[:, 0], "errors": slopes[:, 1], "norms": norms}
+
+
+def _has_value(simulation: Any) -> bool:
+    """Whether the loss that is reported is the one that is differentiated."""
+    parts = getattr(simulation, "simulations", {"": simulation}).values()
+    return not any(isinstance(getattr(part, "loss", None), RelativeEntropy) for part in parts)
+
+
+def _check_reweighting(simulation: Any, params: Params) -> None:
+    if not hasattr(simulation, "loss"):
+        raise InputError("a check by reweighting needs one estimator: use finite differences")
+    try:
+        check_equilibrium(simulation.dynamics, params)
+    except ValueError as error:
+        raise InputError(f"check against finite differences instead: {error}") from None
+
+
+def _like(params: Params, start: Params) -> Params:
+    """`params`, which may be a stored run's plain tree, with the types of `start`."""
+    given, expected = trees.shapes(to_plain(params)), trees.shapes(to_plain(start))
+    if given != expected:
+        raise InputError(f"params must be like the experiment's, {expected}; got {given}")
+    typed = jax.tree.map(lambda new, old: new.astype(old.dtype), to_plain(params), to_plain(start))
+    return from_plain(typed, start)

@@ -1,0 +1,102 @@
+"""`steps_per_window="auto"`: when to scan, and when to change the window."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from bptt_fit.diagnostics import scan
+from bptt_fit.diagnostics.scan import Scan
+from bptt_fit.diagnostics.vectors import flatten
+from bptt_fit.pipeline.bounds import frozen_entries
+from bptt_fit.runs.experiment import Experiment, simulation_of, with_simulation
+from bptt_fit.runs.iteration import Carry, Supplier
+from bptt_fit.types import Params, Results, State
+
+NO_PLATEAU = (
+    "The gradient still grows with the window at {} steps, the longest that is scanned, so it is "
+    "biased. Give steps_per_window a number, or use full_bptt or reweighting."
+)
+
+# A scan costs about two iterations, and a new window a compilation.
+_LEAST_GAP, _MOST_GAP = 10, 50  # iterations
+_MOVED = 0.1  # of a leaf's norm
+
+# A scan runs too seldom to repay full optimisation.
+_QUICK_BUILD = {"xla_backend_optimization_level": 1}
+
+
+class Scanner:
+    """Scans an experiment's windows. Each of the three ladders is compiled once."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+        self._compiled = jax.jit(self._batch, static_argnums=0, compiler_options=_QUICK_BUILD)
+
+    def __call__(self, params: Params, batches: list[State]) -> Scan:
+        """Scan at `params`, with each batch of replicas."""
+        step: Any = self._experiment.step
+        frozen = frozen_entries(params, step.lower_bounds, step.upper_bounds)
+
+        def up_to(longest: int) -> Scan:
+            results = [self._compiled(longest, params, replicas) for replicas in batches]
+            return Scan.of(jax.device_get(results), longest, frozen)
+
+        return scan.search(up_to)
+
+    def _batch(self, longest: int, params: Params, replicas: State) -> Results:
+        experiment = self._experiment
+        simulation = scan.scanning(simulation_of(experiment), longest, experiment.replicas)
+        results, _ = simulation(params, replicas, None)
+        return Results(results.grad, results.loss, None, results.faults, shorter=results.shorter)
+
+
+def with_window(experiment: Experiment, steps: int) -> Experiment:
+    """`experiment` with another window."""
+    return with_simulation(experiment, simulation_of(experiment).replace(steps_per_window=steps))
+
+
+class AutomaticWindow:
+    """Chooses each iteration's window from the rows so far, so a resumed run gets the same.
+
+    Attributes:
+        steps: the window of the last row.
+        doubts: sentences about the last scan.
+    """
+
+    def __init__(self, experiment: Experiment, supply: Supplier, key: jax.Array) -> None:
+        self._scanner, self._supply, self._key = Scanner(experiment), supply, key
+        self._index = self._scanned_at = 0
+        self._scanned_params: list[np.ndarray] = []
+        self._exploding = False
+        self.steps: int | None = None
+        self.doubts: list[str] = []
+
+    def choose(self, carry: Carry) -> dict[str, Any]:
+        """The next iteration's window, and whether a scan chose it, as entries of its row."""
+        steps = self.steps
+        if scanned := steps is None or self._is_due(carry):
+            found = self._scanner(carry.params, [self._supply(carry, self._key, self._index)])
+            self.doubts = [NO_PLATEAU.format(scan.LONG)] * bool(found.too_short)
+            # Two scans of one system often differ by a rung.
+            if steps is None or self._exploding or not steps / 2 <= found.window <= 2 * steps:
+                steps = found.window
+        return {"steps_per_window": np.int64(steps or 0), "scanned": np.bool_(scanned)}
+
+    def note(self, row: Mapping[str, Any]) -> None:
+        """Take in a finished iteration."""
+        self.steps, self._exploding = int(row["steps_per_window"]), row["verdict"] == "too long"
+        if row["scanned"]:
+            self._scanned_at = self._index
+            self._scanned_params = [flatten(leaf) for leaf in jax.tree.leaves(row["params"])]
+        self._index += 1
+
+    def _is_due(self, carry: Carry) -> bool:
+        gap = self._index - self._scanned_at
+        if self._exploding:
+            return gap >= 3  # the verdict looks back that far
+        if gap < min(max(_LEAST_GAP, self._scanned_at // 2), _MOST_GAP):
+            return False
+        pairs = zip(self._scanned_params, jax.tree.leaves(carry.params), strict=True)
+        return any(np.linalg.norm(flatten(b) - a) > _MOVED * np.linalg.norm(a) for a, b in pairs)
