@@ -28,6 +28,8 @@ class Objective:
         curvature: by source (`"gauss_newton"`, `"fisher"`), `() -> rows`: the parameters' tree
             with a leading axis, whose outer products sum to the curvature. Only a call costs.
         free: booleans like the parameters; false where frozen, or pressed against a bound.
+        outputs: outside a simulation, `params -> [example, ...]`: a model's outputs on this batch,
+            in units of their noise. The mean of JᵀJ over the examples is then its Fisher.
     """
 
     loss: Callable[[Params], jax.Array]
@@ -37,6 +39,7 @@ class Objective:
     exact: bool = field(default=False, kw_only=True)
     curvature: Mapping[str, Callable[[], Params]] = field(default_factory=dict, kw_only=True)
     free: Params = field(default=None, kw_only=True)
+    outputs: Callable[[Params], PyTree] | None = field(default=None, kw_only=True)
 
     def __call__(self, params: Params) -> jax.Array:
         """The loss at `params`."""

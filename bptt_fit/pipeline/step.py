@@ -185,4 +185,7 @@ class Step:
         return params
 
     def _project(self, params: Params) -> Params:
-        return map_into_bounds(self._rescale(params), self.lower_bounds, self.upper_bounds)
+        params = self._rescale(params)
+        inside = map_into_bounds(params, self.lower_bounds, self.upper_bounds)
+        # The same values. Update rules differentiate this, and a clip's slope on a bound is 1/2.
+        return jax.tree.map(lambda p, q: jnp.where(p == q, p, q), params, inside)
