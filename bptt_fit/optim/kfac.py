@@ -1,0 +1,261 @@
+"""K-FAC: steps in the metric of a Kronecker-factored curvature."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from bptt_fit import trees
+from bptt_fit.optim import constraints, sources
+from bptt_fit.optim.blocks import Blocks
+from bptt_fit.optim.curvature import Average, Metric
+from bptt_fit.optim.settings import (
+    Scheduled,
+    check_number,
+    check_period,
+    check_size,
+    require_params,
+    value_at,
+)
+from bptt_fit.optim.signature import Signature, listing, signature
+from bptt_fit.pipeline import Objective
+from bptt_fit.types import Params
+
+_ADAPTATION, _MOST_ADAPTATION = 2.0, 1e6
+
+
+def kfac(
+    learning_rate: Scheduled,
+    *,
+    curvature: str = "auto",
+    damping: Scheduled | None = None,
+    adapt_damping: bool = False,
+    decay: float | None = None,
+    update_every: int = 1,
+    invert_every: int = 1,
+    max_step: float | None = 1.0,
+    kl_clip: float | None = None,
+    momentum: Scheduled = 0.0,
+    l2: float = 0.0,
+    max_dense: int = 512,
+) -> optax.GradientTransformationExtraArgs:
+    """Step by −learning_rate × M⁻¹g, where M is the damped curvature.
+
+    Small leaves share one dense block of M, and each matrix has a block of two Kronecker factors
+    (Martens and Grosse 2015, arXiv:1503.05671). The solve leaves out what is frozen or held at a
+    bound, and the directions that a hook would undo. `update` needs an `Objective` as `value_fn`.
+
+    Args:
+        learning_rate: a number or a schedule. With Gauss-Newton, 1 is the full step.
+        curvature: `"gauss_newton"`, `"fisher"`, `"outputs"` or `"samples"`; by default the first
+            of these that is on offer. The samples' covariance is in the loss's units squared, so
+            it is divided by the root of its mean eigenvalue, much as in Adam.
+        damping: what to add to the curvature, as a share of its mean eigenvalue; a number or a
+            schedule. The default depends on the source.
+        adapt_damping: halve the damping after a step that gained over 3/4 of the loss that it
+            predicted, and double it after one that gained under 1/4.
+        decay: of the curvature's moving average. The default depends on the source.
+        update_every: the steps from one estimate of the curvature to the next.
+        invert_every: the steps from one factorisation to the next.
+        max_step: a step is shortened until no entry moves further than this, before momentum.
+        kl_clip: and until stepᵀ M step is at most this, which under the Fisher is twice the
+            Kullback-Leibler divergence.
+        momentum: the share of the last step to add; a number or a schedule.
+        l2: adds l2 × |params|² / 2 to the loss, and so to its gradient and curvature.
+        max_dense: the longest side of a dense matrix. Beyond it only the diagonal is kept, with
+            a warning.
+    """
+    sources.check_name(curvature)
+    check_number("learning_rate", learning_rate, schedule=True)
+    check_number("momentum", momentum, below=1, schedule=True)
+    check_number("l2", l2)
+    if damping is not None:
+        check_number("damping", damping, schedule=True)
+    if decay is not None:
+        check_number("decay", decay, below=1)
+    for name, limit in (("max_step", max_step), ("kl_clip", kl_clip)):
+        if limit is not None:
+            check_number(name, limit, zero=False)
+    check_period("update_every", update_every)
+    check_period("invert_every", invert_every)
+    check_size("max_dense", max_dense)
+    rule = _KFAC(
+        learning_rate=learning_rate,
+        curvature=curvature,
+        damping=damping,
+        adapt_damping=adapt_damping,
+        decay=decay,
+        update_every=update_every,
+        invert_every=invert_every,
+        max_step=max_step,
+        kl_clip=kl_clip,
+        momentum=momentum,
+        l2=l2,
+        max_dense=max_dense,
+    )
+    return optax.GradientTransformationExtraArgs(rule.init, rule.update)
+
+
+class Forecast(NamedTuple):
+    """What adaptive damping remembers.
+
+    Attributes:
+        loss: before the last step.
+        change: in the loss, as that step predicted it.
+        boost: the factor on the damping.
+    """
+
+    loss: jax.Array
+    change: jax.Array
+    boost: jax.Array
+
+    def judged(self, loss: jax.Array, due: jax.Array) -> jax.Array:
+        """The next `boost`, by Levenberg and Marquardt's rule."""
+        held = (loss - self.loss) / self.change
+        factor = jnp.where(held > 3 / 4, 1 / _ADAPTATION, jnp.where(held > 1 / 4, 1, _ADAPTATION))
+        # A step that predicted a rise, by momentum for one, says nothing of the damping.
+        boost = self.boost * jnp.where(due & (self.change < 0), factor, 1)
+        return jnp.clip(boost, 1 / _MOST_ADAPTATION, _MOST_ADAPTATION).astype(self.boost.dtype)
+
+
+class KFACState(NamedTuple):
+    """The state of `kfac`. `blocks` names each block's leaves, and `velocity` is the last step."""
+
+    iteration: jax.Array
+    blocks: tuple[Signature, ...]
+    average: Average
+    metric: Metric
+    velocity: Params
+    forecast: Forecast
+
+    def describe(self) -> list[str]:
+        """A line for each block."""
+        side = lambda x: f"dense {len(x)}×{len(x)}" if x.ndim == 2 else f"diagonal {len(x)}"
+        return [
+            f"{' ⊗ '.join(map(side, factors))}: {listing(leaves)}"
+            for leaves, factors in zip(self.blocks, self.average.factors, strict=True)
+        ]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _KFAC:
+    learning_rate: Scheduled
+    curvature: str
+    damping: Scheduled | None
+    adapt_damping: bool
+    decay: float | None
+    update_every: int
+    invert_every: int
+    max_step: float | None
+    kl_clip: float | None
+    momentum: Scheduled
+    l2: float
+    max_dense: int
+
+    def init(self, params: Params) -> KFACState:
+        trees.check_params(params)
+        blocks, dtype = Blocks.of(params, self.max_dense), _precision(params)
+        named = list(signature(params).items())
+        average = Average.empty(blocks, [name for name, _ in named], self.max_dense, dtype)
+        number = lambda value: jnp.full((), value, dtype)
+        free = tuple(jnp.ones(shape, bool) for shape in blocks.shapes)
+        return KFACState(
+            iteration=jnp.zeros((), jnp.int32),
+            blocks=tuple(dict(named[i] for i in members) for members in blocks.members),
+            average=average,
+            metric=Metric(optax.tree.zeros_like(average.factors), number(0), free),
+            velocity=optax.tree.zeros_like(params, dtype),
+            forecast=Forecast(number(0), number(0), number(1)),
+        )
+
+    def update(
+        self,
+        updates: Params,
+        state: KFACState,
+        params: Params = None,
+        *,
+        value: jax.Array | None = None,
+        grad: Params = None,
+        value_fn: Any = None,
+        **_: Any,
+    ) -> tuple[Params, KFACState]:
+        require_params("kfac", params)
+        name = sources.choose(self.curvature, value_fn, params)
+        source, count = sources.SOURCES[name], state.iteration
+        blocks, dtype = Blocks.of(params, self.max_dense), _precision(params)
+        widen = lambda tree: jax.tree.map(lambda x: jnp.asarray(x, dtype), tree)
+        point, objective = widen(params), replace(value_fn, project=_widened(value_fn, widen))
+        slope = widen(optax.tree.add_scale(widen(updates), self.l2, point))
+        free = _free(objective, params, updates if grad is None else grad, slope)
+
+        def estimate() -> Average:
+            rows = blocks.split(sources.rows(name, objective, params, count), leading=1)
+            return state.average.including(rows, source.decay if self.decay is None else self.decay)
+
+        average = jax.lax.cond(count % self.update_every == 0, estimate, lambda: state.average)
+
+        forecast, due = state.forecast, count % self.invert_every == 0
+        if self.adapt_damping:
+            loss = objective(params) if value is None else value
+            loss = widen(loss + self.l2 * optax.tree.norm(point, squared=True) / 2)
+            forecast = forecast._replace(loss=loss, boost=forecast.judged(loss, due))
+        damping = source.damping if self.damping is None else value_at(self.damping, count)
+        masks = tuple(blocks.split(free))
+        changed = jnp.stack(list(map(jnp.any, map(jnp.not_equal, masks, state.metric.free)))).any()
+        damping = forecast.boost * damping
+        factorise = lambda: Metric.of(average, masks, damping, self.l2, source.is_squared)
+        metric = jax.lax.cond(due | changed, factorise, lambda: state.metric)
+
+        along, across = constraints.tangent(objective.project, point, free)
+        step = self._step(metric, blocks, constraints.only(free, slope), along, across, count)
+        carried = constraints.only(free, state.velocity)
+        velocity = widen(optax.tree.add_scale(step, value_at(self.momentum, count), carried))
+
+        if self.adapt_damping:
+            move = optax.tree.sub(objective.project(optax.tree.add(point, velocity)), point)
+            change = optax.tree.vdot(slope, move)
+            if source.is_hessian:
+                change += metric.scale * metric.norm(blocks, move) ** 2 / 2
+            forecast = forecast._replace(change=change)
+        state = KFACState(
+            optax.safe_increment(count), state.blocks, average, metric, velocity, forecast
+        )
+        return jax.tree.map(lambda v, p: v.astype(jnp.result_type(p)), velocity, params), state
+
+    def _step(
+        self, metric: Metric, blocks: Blocks, slope: Params, along: Any, across: Any, count: Any
+    ) -> Params:
+        # Direction and length are kept apart, so that no scale of the loss overflows the solve.
+        steepness = trees.tree_norm(slope)
+        unit = jax.tree.map(lambda g: g / jnp.where(steepness > 0, steepness, 1), slope)
+        direction = metric.solve(blocks, unit, along, across)
+        farthest = optax.tree.max(jax.tree.map(lambda d: jnp.abs(d).max(initial=0), direction))
+        rate = value_at(self.learning_rate, count)
+        length = rate * (steepness / metric.scale)
+        if self.max_step is not None:
+            length = jnp.minimum(length, self.max_step / farthest)
+        if self.kl_clip is not None:
+            allowed = jnp.sqrt(self.kl_clip / metric.scale) / metric.norm(blocks, direction)
+            length = jnp.minimum(length, allowed)
+        return optax.tree.scale(-jnp.where((farthest == 0) | (rate == 0), 0, length), direction)
+
+
+def _precision(params: Params) -> Any:
+    return jnp.result_type(*map(trees.widen, jax.tree.leaves(params)))
+
+
+def _widened(objective: Objective, widen: constraints.Map) -> constraints.Map:
+    return lambda point: widen(objective.project(point))
+
+
+def _free(objective: Objective, params: Params, grad: Params, slope: Params) -> Params:
+    """The entries that may move down `slope`, which L2 or an earlier rule may have turned.
+
+    `objective.free` was judged by the loss's own `grad`.
+    """
+    point = jax.tree.map(trees.widen, params)
+    before, now = (constraints.pressed(objective.project, point, g) for g in (grad, slope))
+    given = jax.tree.map(lambda _: True, params) if objective.free is None else objective.free
+    return jax.tree.map(lambda free, was, held: (free | was) & ~held, given, before, now)

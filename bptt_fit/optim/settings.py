@@ -1,0 +1,67 @@
+"""Checks on the update rules' arguments."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+import optax
+
+from bptt_fit import trees
+from bptt_fit.checks import MAX_STEPS, check_count
+from bptt_fit.types import Params
+
+Scheduled: TypeAlias = float | jax.Array | Callable[[jax.Array], Any]
+
+
+def value_at(setting: Scheduled, count: jax.Array) -> Any:
+    """A number, or a schedule's value after `count` updates."""
+    return setting(count) if callable(setting) else setting
+
+
+def check_number(
+    name: str, value: Any, *, below: float = math.inf, zero: bool = True, schedule: bool = False
+) -> None:
+    """Refuse what is not a number from 0 up to `below`. A traced one cannot be checked."""
+    if trees.is_traced(value) or (schedule and callable(value)):
+        return
+    number = np.asarray(value)[()] if isinstance(value, jax.Array | np.ndarray) else value
+    if not (isinstance(number, Real) and 0 <= float(number) < below and (zero or number != 0)):
+        least = "0 or more" if zero else "above 0"
+        most = f" and below {below}" if below < math.inf else ""
+        raise ValueError(
+            f"{name} must be a finite number, {least}{most}"
+            f"{', or a schedule' if schedule else ''}; got {value!r}."
+        )
+
+
+def check_period(name: str, value: Any) -> None:
+    """Refuse what is not a count of steps. `optax.inject_hyperparams` passes it as an array."""
+    if not trees.is_traced(value):
+        check_count(name, value.item() if isinstance(value, jax.Array) else value, 1, MAX_STEPS)
+
+
+def check_size(name: str, value: Any) -> None:
+    """Refuse what cannot set an array's shape."""
+    if isinstance(value, jax.Array):
+        raise TypeError(
+            f"{name} sets the state's shape, so it must be a Python integer. Under "
+            f"optax.inject_hyperparams, pass static_args='{name}'."
+        )
+    check_count(name, value, 1, MAX_STEPS)
+
+
+def check_rule(name: str, rule: Any) -> None:
+    """Refuse what is not an optax transformation."""
+    if not isinstance(rule, optax.GradientTransformation):
+        raise TypeError(
+            f"{name} must be an optax transformation, such as optax.adam(1e-3); got {rule!r}."
+        )
+
+
+def require_params(rule: str, params: Params) -> None:
+    """Refuse an update without the parameters, which optax lets a caller leave out."""
+    if params is None:
+        raise TypeError(f"{rule} needs the parameters. Call update(grad, state, params, ...).")
