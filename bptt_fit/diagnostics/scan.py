@@ -23,8 +23,9 @@ SHORT, USUAL, LONG = 32, 512, 8192
 _HALVINGS = 7
 _LEAST_SAMPLES = 64
 
-_FLAT = 1.1  # a doubling that raises the norm by less than this is on the plateau
-_CHAOTIC = 1.5  # times the least growth
+_FLAT = 1.15  # a doubling that raises the norm by less than this is on the plateau
+_NEARLY_FLAT = 1.35
+_CHAOTIC = 1.5  # a rise beyond the plateau's by this factor is the onset of chaos
 _TOLERATED_BIAS = 0.15
 _SIGNIFICANT = 4.0  # standard errors
 
@@ -66,74 +67,86 @@ class Scan:
         steps = longest // 2 ** np.arange(len(samples))[::-1]
         return cls(steps, np.where(np.isfinite(samples), samples, np.inf))
 
-    @cached_property
-    def norms(self) -> np.ndarray:
-        """`[length, sample]`."""
-        with np.errstate(over="ignore"):
-            return np.asarray(np.linalg.norm(self.samples, axis=-1))
-
-    @cached_property
-    def clipped(self) -> np.ndarray:
-        """The samples as `clipping="auto"` leaves them; NaN for a length where most overflowed."""
-        limits = [MEDIANS * np.median(row[row > 0]) if row.any() else 0 for row in self.norms]
-        with np.errstate(all="ignore"):
-            scale = np.array(limits)[:, None] / self.norms
-            clipped = np.where(
-                (scale < 1)[..., None], self.samples * scale[..., None], self.samples
-            )
-        return np.where(np.isinf(limits)[:, None, None], np.nan, np.nan_to_num(clipped))
-
-    @cached_property
-    def growth(self) -> np.ndarray:
-        """The factor by which each doubling raises the mean norm."""
-        if not self.norms.size:
-            return np.full(len(self.steps) - 1, np.inf)
-        with np.errstate(all="ignore"):
-            size = np.linalg.norm(self.clipped, axis=-1).mean(1)
-            return np.nan_to_num(size[1:] / size[:-1], nan=np.inf, posinf=np.inf)
-
-    @cached_property
-    def _rung(self) -> int:
-        """The first doubling on the plateau, unless the mean still changes after it."""
-        if self.norms.size and not self.norms.any():
-            return len(self.growth) // 2  # no window gives a signal, and the verdict will say so
-        growth = self.growth
-        flattest = int(np.flatnonzero(growth <= _FLAT * growth.min())[-1])
-        if growth.min() <= _FLAT:
-            rung = int(np.argmax(growth <= _FLAT))
-        elif np.isinf(growth).all():
-            rung = 0
-        elif growth[flattest:].max() >= _CHAOTIC * growth[flattest]:
-            rung = flattest  # chaos sets in before the norm has quite levelled off
-        else:
-            rung = len(growth) - 1
-        while any(self._differs(rung + 1, later) for later in range(rung + 2, len(self.steps))):
-            rung += 1
-        return rung
-
     @property
     def window(self) -> int:
-        """The middle of that doubling."""
-        return round(1.5 * int(self.steps[self._rung]))
+        """The middle of the first doubling on the plateau."""
+        return round(1.5 * int(self.steps[1 + self._rung]))
 
     @property
     def too_short(self) -> bool:
         """Whether the gradient still builds up at the longest window."""
-        return self._rung == len(self.growth) - 1 and self.growth[-1] > _FLAT
+        return self._rung == len(self._growth) - 1 and self._growth[-1] > _FLAT
 
     @property
     def too_long(self) -> bool:
         """Whether chaos has begun by the shortest window."""
-        return self._rung == 0 and self.growth[0] > _FLAT
+        return self._rung == 0 and self._growth[0] > _FLAT
 
-    def _differs(self, one: int, other: int) -> bool:
-        change = self.clipped[other] - self.clipped[one]
-        if len(change) < 2:
-            return False
+    @cached_property
+    def _responses(self) -> np.ndarray:
+        """What each window adds to the shortest.
+
+        The loss's direct derivative is in all of them, and would pass for a plateau.
+        """
+        return np.asarray(self.samples[1:] - self.samples[0])
+
+    @cached_property
+    def _growth(self) -> np.ndarray:
+        """The median factor by which each doubling raises a response's norm."""
+        sizes = norms(self._responses)
+        if sizes.size and not sizes.any():
+            return np.ones(len(sizes) - 1)  # the window makes no difference
         with np.errstate(all="ignore"):
-            error = np.linalg.norm(change.std(0, ddof=1)) / math.sqrt(len(change))
-            bias = _TOLERATED_BIAS * np.linalg.norm(self.clipped[one].mean(0))
-            return bool(np.linalg.norm(change.mean(0)) > bias + _SIGNIFICANT * error)
+            ratios = np.nan_to_num(sizes[1:] / sizes[:-1], nan=np.inf, posinf=np.inf)
+        felt = zip(ratios, sizes[1:] > 0, strict=True)
+        return np.array([np.median(row[some]) if some.any() else np.inf for row, some in felt])
+
+    @cached_property
+    def _rung(self) -> int:
+        """The first doubling on the plateau, unless the mean still changes after it."""
+        growth = self._growth
+        flattest = int(np.flatnonzero(growth <= _FLAT * growth.min())[-1])
+        if growth.min() <= _FLAT or np.isinf(growth).all():
+            rung = int(np.argmax(growth <= _FLAT))
+        elif growth[flattest:].max() >= _CHAOTIC * growth[flattest]:
+            rung = flattest  # chaos sets in before the norm has quite levelled off
+        else:
+            rung = len(growth) - 1
+        # Outliers grow long before the typical sample does, so the plateau is best at its start.
+        with np.errstate(over="ignore"):
+            rms = np.linalg.norm(norms(self._responses), axis=1)
+        while rung and growth[rung - 1] <= _NEARLY_FLAT and rms[rung + 1] > _CHAOTIC * rms[rung]:
+            rung -= 1
+        tamed = clipped(self._responses)
+        while any(_differ(tamed[rung + 1], longer) for longer in tamed[rung + 2 :]):
+            rung += 1
+        return rung
+
+
+def norms(samples: np.ndarray) -> np.ndarray:
+    """`[length, sample]`."""
+    with np.errstate(over="ignore"):
+        return np.asarray(np.linalg.norm(samples, axis=-1))
+
+
+def clipped(samples: np.ndarray) -> np.ndarray:
+    """Much as `clipping="auto"` leaves them; NaN for a length where most have overflowed."""
+    sizes = norms(samples)
+    limits = np.array([MEDIANS * np.median(row[row > 0]) if row.any() else 0 for row in sizes])
+    with np.errstate(all="ignore"):
+        scale = np.fmin(limits[:, None] / sizes, 1)[..., None]
+        return np.where(np.isinf(limits)[:, None, None], np.nan, np.nan_to_num(samples * scale))
+
+
+def _differ(one: np.ndarray, other: np.ndarray) -> bool:
+    """Whether the means of these paired samples differ, beyond doubt and by enough to matter."""
+    if len(one) < 2:
+        return False
+    with np.errstate(all="ignore"):
+        change = other - one
+        error = np.linalg.norm(change.std(0, ddof=1)) / math.sqrt(len(change))
+        bias = _TOLERATED_BIAS * np.linalg.norm(one.mean(0))
+        return bool(np.linalg.norm(change.mean(0)) > bias + _SIGNIFICANT * error)
 
 
 def search(scan: Callable[[int], Scan]) -> Scan:

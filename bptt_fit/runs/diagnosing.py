@@ -189,8 +189,11 @@ def _mean(values: np.ndarray) -> Slope:
 def _curves(found: scan.Scan | None, direction: np.ndarray) -> dict[str, np.ndarray]:
     windows, slopes, norms = np.zeros(0, int), np.zeros((0, 2)), np.zeros((3, 0))
     if found and found.samples.shape[1] > 1:
-        windows, slopes = found.steps, np.array([_mean(x) for x in found.clipped @ direction])
-        norms = np.quantile(found.norms, [0.1, 0.5, 0.9], axis=1, method="nearest")
+        windows, slopes = (
+            found.steps,
+            np.array([_mean(x) for x in scan.clipped(found.samples) @ direction]),
+        )
+        norms = np.quantile(scan.norms(found.samples), [0.1, 0.5, 0.9], axis=1, method="nearest")
     return {"windows": windows, "slopes": slopes[:, 0], "errors": slopes[:, 1], "norms": norms}
 
 

@@ -45,8 +45,9 @@ rise = lambda steps, time: -np.expm1(-steps / time)
         (lambda n: rise(n, 600), lambda n: 0, 3072),
         (lambda n: 0, lambda n: rise(n, 20), 96),  # at the optimum
         (lambda n: rise(n, 20) ** 2, lambda n: 0.1 * np.exp(n / 30), 48),
-        (lambda n: rise(n, 1) + rise(n, 300) ** 3, lambda n: 0.01, 768),  # a fast and a slow mode
-        (lambda n: 1, lambda n: np.exp(n), 2),
+        (lambda n: rise(n, 1) + rise(n, 400) ** 3, lambda n: 0.01, 3072),  # a fast and a slow mode
+        (lambda n: 1, lambda n: np.exp(n), 3),
+        (lambda n: 100 + rise(n, 20), lambda n: 0.1, 96),  # beside a large direct term
     ],
 )
 def test_the_window_lies_on_the_plateau(mean, noise, window):
