@@ -19,7 +19,7 @@ from bptt_fit.optim.settings import (
     require_params,
     value_at,
 )
-from bptt_fit.optim.signature import Signature, listing, signature
+from bptt_fit.optim.signature import Signature, listing, require_same, signature
 from bptt_fit.pipeline import Objective
 from bptt_fit.types import Params
 
@@ -35,7 +35,7 @@ def kfac(
     decay: float | None = None,
     update_every: int = 1,
     invert_every: int = 1,
-    max_step: float | None = 1.0,
+    max_step: float | None = 2.0,
     kl_clip: float | None = None,
     momentum: Scheduled = 0.0,
     l2: float = 0.0,
@@ -183,6 +183,8 @@ class _KFAC:
     ) -> tuple[Params, KFACState]:
         require_params("kfac", params)
         name = sources.choose(self.curvature, value_fn, params)
+        stored = {path: leaf for block in state.blocks for path, leaf in block.items()}
+        require_same(stored, signature(params), "kfac's state is for other parameters")
         source, count = sources.SOURCES[name], state.iteration
         blocks, dtype = Blocks.of(params, self.max_dense), _precision(params)
         widen = lambda tree: jax.tree.map(lambda x: jnp.asarray(x, dtype), tree)

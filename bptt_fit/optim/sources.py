@@ -32,7 +32,7 @@ class Source(NamedTuple):
 
 
 SOURCES = {
-    "gauss_newton": Source(1e-2, 0.0, "an ensemble_loss", is_hessian=True),
+    "gauss_newton": Source(5e-3, 0.0, "an ensemble_loss", is_hessian=True),
     "fisher": Source(1e-3, 0.5, "the reweighting estimator"),
     "outputs": Source(1e-3, 0.9, "Objective(loss, outputs=...)", is_hessian=True),
     "samples": Source(1e-3, 0.7, "two or more samples of the gradient", is_squared=True),
@@ -78,7 +78,8 @@ def _centred(objective: Objective, params: Params) -> Params:
     """Of the covariance. The raw second moment would be mostly the mean, far from the optimum."""
     extra = _extra(objective, params)
     weights = jnp.ones(extra) if objective.weights is None else objective.weights
-    shares = jnp.broadcast_to(weights, extra).ravel() / math.prod(extra)
+    weights = jnp.broadcast_to(weights, extra).ravel()
+    shares = weights / weights.sum()
 
     def centre(samples: jax.Array) -> jax.Array:
         x = trees.widen(samples).reshape(len(shares), *samples.shape[len(extra) :])

@@ -70,6 +70,16 @@ def test_it_lowers_for_cuda_with_no_callback(name):
     assert "func.func public @main" in text
 
 
+@pytest.mark.parametrize("name", RULES)
+def test_it_keeps_its_types_beside_float64_and_maps_over_fits(x64, name):
+    rule = optax.with_extra_args_support(RULES[name])
+    step = plain_step(rule, Objective(lambda p: jnp.float64(loss(p)), outputs=outputs, exact=True))
+    starts = jax.tree.map(lambda x: np.stack([x, x]), START)
+    carry = jax.eval_shape(jax.vmap(lambda params: (params, rule.init(params))), starts)
+    kinds = lambda tree: [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(tree)]
+    assert kinds(jax.eval_shape(jax.vmap(step), *carry)) == kinds(carry)
+
+
 def test_settings_can_be_injected():
     rule = optax.inject_hyperparams(kfac, static_args="max_dense")(learning_rate=0.5)
     _, state = jax.eval_shape(plain_step(rule, OBJECTIVE), START, rule.init(START))
@@ -127,6 +137,7 @@ def test_a_resumed_run_equals_one_that_never_stopped(tmp_path):
     assert master.dtype == np.float32 and master not in (3, np.float32(parts.params["k"]))
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_result_of_one():
     flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
     subprocess.run(

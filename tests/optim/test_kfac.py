@@ -134,7 +134,7 @@ def test_l2_pulls_an_entry_off_the_bound_that_the_loss_presses_it_against():
     assert x == pytest.approx(0.5)
 
 
-@pytest.mark.parametrize("flat", [True, False])
+@pytest.mark.parametrize("flat", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_normalising_hook_gives_the_optimum_on_the_sphere(flat):
     rows, target, _ = least_squares(4)
     unit = lambda x: x / jnp.linalg.norm(x)
@@ -204,6 +204,12 @@ def test_the_best_source_on_offer_is_chosen_unless_one_is_named():
         choose("auto", samples=np.ones((3, 2)))
     with pytest.raises(TypeError, match="value_fn=Objective"):
         kfac(0.1).update(np.ones(3), None, np.ones(3))
+
+
+def test_a_state_for_other_parameters_is_refused():
+    rule, x = kfac(0.1), np.ones(3)
+    with pytest.raises(ValueError, match=r"float32\[2\] in the state and float32\[3\] here"):
+        rule.update(x, rule.init(np.ones(2)), x, value_fn=with_rows(np.eye(3)))
 
 
 def test_the_blocks_are_printed_and_a_large_leaf_is_never_dense():

@@ -121,5 +121,4 @@ def test_an_equinox_pair_potential_trains_with_kfac_on_its_matrices():
     for _ in range(40):
         params, state, results, _, _ = step(params, state, states, None)
         states = results.state
-    print(before, error(params))
     assert error(params) < before / 10
