@@ -48,24 +48,28 @@ class Scan:
     Attributes:
         steps: `[length]`, ascending.
         samples: `[length, sample, entry]`; infinite where they overflowed.
+        replicas: `[sample]`, a number for the replica that gave each.
     """
 
     steps: np.ndarray
     samples: np.ndarray
+    replicas: np.ndarray
 
     @classmethod
     def of(cls, batches: list[Results], longest: int, frozen: Params) -> Self:
         """From calls of a `scanning` simulation. Frozen entries and faulty samples are left out."""
 
-        def usable(results: Results) -> np.ndarray:
+        def usable(number: int, results: Results) -> tuple[np.ndarray, np.ndarray]:
             samples = np.concatenate([flatten(results.shorter, 3), flatten(results.grad, 2)[None]])
             samples = np.where(flatten(frozen) > 0, 0, samples)
             faulty = np.any(list(results.faults.values()), 0)
-            return samples[:, ~faulty & np.isfinite(samples[0]).all(-1)]
+            kept = ~faulty & np.isfinite(samples[0]).all(-1)
+            return samples[:, kept], number * len(kept) + kept.nonzero()[0]
 
-        samples = np.concatenate([usable(results) for results in batches], 1)
+        pieces = zip(*(usable(*batch) for batch in enumerate(batches)), strict=True)
+        samples, replicas = map(np.hstack, pieces)
         steps = longest // 2 ** np.arange(len(samples))[::-1]
-        return cls(steps, np.where(np.isfinite(samples), samples, np.inf))
+        return cls(steps, np.where(np.isfinite(samples), samples, np.inf), replicas)
 
     @property
     def window(self) -> int:

@@ -13,13 +13,14 @@ _LEAST_ITERATIONS = 8
 _TAILS = {0.5: 6.0, 0.75: 6.0, 0.9: 6.0, 1.0: 4.0}
 _FALSE_ALARM = 1e-3
 _MOST_COUPLED = 64
+_ARRIVED = 0.005  # of the largest gradient
 _DEGENERATE = 1e-9  # of the gradients' variance, and above float32's rounding
 
 
 def uncertainty(path: np.ndarray, grads: np.ndarray, final: np.ndarray, hooks: bool) -> np.ndarray:
     """The RMS distance from each `final` entry to where its gradient vanishes.
 
-    It is infinite where the run cannot tell.
+    It is infinite where the run cannot tell, as for an entry that is still on its way.
 
     Args:
         path: `[iteration, entry]`.
@@ -38,10 +39,22 @@ def uncertainty(path: np.ndarray, grads: np.ndarray, final: np.ndarray, hooks: b
         # One block of all the entries, or a block for each.
         blocks = (x[None], g[None]) if _coupled(x, g) else (x.T[..., None], g.T[..., None])
         found = _distances(*blocks, significant).ravel()
-        errors[moving] = np.where(np.isinf(errors[moving]), found, errors[moving])
+        usable = np.isinf(errors[moving]) & _arrived(g)
+        errors[moving] = np.where(usable, found, errors[moving])
     if not hooks and 2 <= len(moving) <= min(_MOST_COUPLED, len(path) // 2):
         errors[moving[_degenerate(grads[:, moving])]] = np.inf
     return errors
+
+
+def _arrived(g: np.ndarray) -> np.ndarray:
+    """Whether each gradient has all but vanished. If not, its root would be an extrapolation.
+
+    A straight line through a curved gradient puts that many times too near.
+    """
+    late = g[-max(len(g) // 3, _LEAST_ITERATIONS // 2) :]
+    error = np.diff(late, axis=0).std(0) / np.sqrt(2 * len(late))
+    left = np.minimum(abs(late.mean(0)) - 2 * error, abs(late[-3:]).max(0))
+    return np.asarray(left <= _ARRIVED * abs(g).max(0))
 
 
 def _distances(x: np.ndarray, g: np.ndarray, significant: float) -> np.ndarray:

@@ -18,7 +18,7 @@ _TURNED = math.cos(math.radians(45))
 _NOISE = 1.3  # a gradient whose signal equals its error shows a ratio of about √2
 _WANTED_SNR = 3.0
 _NO_RESPONSE = 1e-7  # of the loss, which is float32's rounding
-_VANISHED = 1e-3  # of the largest gradient
+_VANISHED = 1e-3  # of an entry's largest gradient
 
 
 class Verdict(NamedTuple):
@@ -41,8 +41,14 @@ _SOUND = Verdict("sound", "gradient is sound", "The gradient is sound. Change no
 _CONVERGED = Verdict(
     "converged",
     "converged",
-    "The fit has converged: the gradient has fallen to zero, within its noise. Stop here, or for "
-    "more digits use more replicas and a lower learning rate.",
+    "The fit has converged: the gradient has fallen to zero within its noise, or bounds hold the "
+    "parameters. Stop here, or for more digits use more replicas and a lower learning rate.",
+)
+_RISING = Verdict(
+    "rising",
+    "the loss is rising",
+    "The gradient stands out from its noise, but the loss has risen. Lower the learning rate, or "
+    "check the gradient's bias with bptt-fit diagnose.",
 )
 _UNCLEAR = Verdict(
     "unclear",
@@ -68,6 +74,7 @@ _NO_SIGNAL = Verdict(
 
 class _Seen(NamedTuple):
     grad: np.ndarray
+    error: np.ndarray
     signal: float
     noise: float
     snr: float
@@ -79,50 +86,84 @@ class _Seen(NamedTuple):
 
 
 class Judge:
-    """Follows a fit. A verdict depends on the rows so far alone, so a resumed run gets the same."""
+    """Follows a fit. A verdict depends on the rows so far alone, so a resumed run gets the same.
 
-    def __init__(self, replicas: int) -> None:
-        self._replicas = replicas
+    Args:
+        replicas: how many an iteration has.
+        loss_is_known: whether a lower recorded loss means a better fit.
+    """
+
+    def __init__(self, replicas: int, loss_is_known: bool = True) -> None:
+        self._replicas, self._loss_is_known = replicas, loss_is_known
         self._recent: deque[_Seen] = deque(maxlen=_MEMORY)
         self._first: _Seen | None = None
-        self._peak = 0.0  # the largest gradient that was surely no noise
+        # The most that was seen while the gradient was surely no noise.
+        self._peak = self._tolerated_growth = 0.0
+        self._entry_peaks = np.zeros(())
 
     def __call__(self, row: Mapping[str, Any]) -> Verdict:
         """The verdict on the next iteration, from its row of the history."""
         if row["rejected"]:
             return _REJECTED
-        self._recent.append(now := _summary(row))
+        self._recent.append(now := _summary(row, self._loss_is_known))
         self._first = first = self._first or now
         recent, units = list(self._recent), int(row["units"])
+        growth, loss = (_median([getattr(s, x) for s in recent[-3:]]) for x in ("growth", "loss"))
         sure = [n for n in (1, 5, _MEMORY) if _significant([s.snr for s in recent[-n:]], units)]
+        # With no error bar, only a falling loss vouches for the gradient.
+        if sure or (units < 2 and loss < first.loss - abs(first.loss) / 10):
+            self._tolerated_growth = max(self._tolerated_growth, 4 * growth)
         for n in sure:
             self._peak = max(self._peak, _median([s.signal - s.noise for s in recent[-n:]]))
-        scale = self._peak if units > 1 else first.signal
-        no_worse = not _median([s.loss for s in recent[-3:]]) > first.loss
+        if sure or now is first:
+            self._entry_peaks = np.maximum(self._entry_peaks, abs(now.grad))
+        scatter = math.dist(*([s.loss for s in part] for part in (recent[1:], recent[:-1])))
+        worse = loss > first.loss + scatter  # which is three or four times the loss's noise
 
-        if not sure and (growth := _median([s.growth for s in recent[-3:]])) > _EXPLOSIVE:
+        judged = units > 1 or len(recent) >= 5
+        # A parameter that acts early makes the gradient grow too, but leaves it sound.
+        if judged and not sure and growth > max(_EXPLOSIVE, self._tolerated_growth):
             return _too_long(growth, row.get("steps_per_window"))
         if all(s.flat for s in recent[-3:]):
-            return _CONVERGED if scale > 0 and no_worse else _NO_SIGNAL
+            was_clear = (self._peak if units > 1 else first.signal) > 0
+            return _CONVERGED if was_clear and not worse else _NO_SIGNAL
         cosine = _median([s.cosine for s in recent[-5:]])
         if cosine < _TURNED and _significant([s.unclipped_snr for s in recent[-5:]], units):
             return _turned(cosine)
-        if no_worse and all(s.signal <= _VANISHED * scale for s in recent[-3:]):
+        held = not any(s.signal for s in recent[-3:])
+        if held or (not worse and all(self._vanished(s.grad).all() for s in recent[-3:])):
             return _CONVERGED
         if units < 2:
             return _ALONE
+        return self._against_noise(recent, sure, worse)
 
+    def _against_noise(self, recent: list[_Seen], sure: list[int], worse: bool) -> Verdict:
         grads, noise = np.stack([s.grad for s in recent]), _rms([s.noise for s in recent])
-        if no_worse and _rms([s.signal for s in recent]) < self._peak / 2:
-            drifts = np.linalg.norm(grads.mean(0)) > 2 * noise / math.sqrt(len(recent))
-            return _SOUND if drifts or _MEMORY in sure else _CONVERGED
+        mean, root = grads.mean(0), math.sqrt(len(recent))
+        # Entry by entry too, since one in other units is lost in the norm.
+        errors = np.sqrt(np.mean([s.error**2 for s in recent], 0))
+        doubt = -special.ndtri(_FALSE_ALARM / len(mean) / 2) * np.maximum(errors, grads.std(0))
+        clear = (abs(mean) > doubt / root) & ~self._vanished(mean)
+
+        if not worse and _rms([s.signal for s in recent]) < self._peak / 2:
+            drifts = clear.any() or np.linalg.norm(mean) > 2 * noise / root or _MEMORY in sure
+            return _SOUND if drifts else _CONVERGED
         if sure:
+            return _RISING if worse else _SOUND
+        if len(recent) < 5:
+            return _UNCLEAR
+        if (clear & (abs(mean) > _WANTED_SNR * errors)).any():
             return _SOUND
-        if len(recent) >= 5 and _median([s.snr for s in recent]) < _NOISE:
+        if _median([s.snr for s in recent]) < _NOISE:
             # A fit on its way down to the noise has not failed.
-            settling = no_worse and _rms([s.signal for s in recent[-5:]]) < self._peak
+            settling = not worse and _rms([s.signal for s in recent[-5:]]) < self._peak
             return _SOUND if settling else _noise(grads, noise, self._replicas)
         return _UNCLEAR
+
+    def _vanished(self, grad: np.ndarray) -> np.ndarray:
+        """For each entry, whether it has fallen a thousandfold, or to the rounding of the rest."""
+        floor = _NO_RESPONSE * self._entry_peaks.max(initial=0)
+        return np.asarray(abs(grad) <= np.maximum(_VANISHED * self._entry_peaks, floor))
 
 
 def replicas_needed(grads: np.ndarray, noise: float, replicas: int) -> tuple[int, bool]:
@@ -177,7 +218,7 @@ def _turned(cosine: float) -> Verdict:
     )
 
 
-def _summary(row: Mapping[str, Any]) -> _Seen:
+def _summary(row: Mapping[str, Any], loss_is_known: bool) -> _Seen:
     grad, snr, loss = flatten(row["free_grad"]), float(row["snr"]), float(row["mean_loss"])
     signal, norms = float(np.linalg.norm(grad)), row["sample_norm"]
     # What the steepest sample says the loss would gain if the parameters doubled.
@@ -185,13 +226,14 @@ def _summary(row: Mapping[str, Any]) -> _Seen:
     response = size * float(norms.max(initial=0, where=np.isfinite(norms)))
     return _Seen(
         grad,
+        flatten(row["grad_error"]),
         signal,
         signal / snr if snr > 0 else 0.0,
         snr,
         float(row["unclipped_snr"]),
         float(row["clip_cosine"]),
         float(row["growth"]),
-        loss,
+        loss if loss_is_known else math.nan,
         flat=response == 0 or response < _NO_RESPONSE * abs(loss),
     )
 

@@ -50,7 +50,7 @@ class Evolution(Estimator):
 
     steps: int
     sigma: PyTree
-    smoothed: ClassVar[bool] = True
+    tame: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

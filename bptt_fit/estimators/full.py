@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,8 @@ class FullBPTT(Backpropagation):
     """The simulation that `full_bptt` returns."""
 
     steps: int
+    # A trajectory's shares differ by design, so their median says nothing of outliers.
+    tame: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,6 +15,8 @@ from jax.tree_util import Partial
 from bptt_fit import trees
 from bptt_fit.estimators import rollout
 from bptt_fit.estimators.base import Estimator
+from bptt_fit.estimators.truncated import TruncatedBPTT
+from bptt_fit.pipeline.clipping import is_tame
 from bptt_fit.types import Dynamics, Flags, Jackknife, Params, PyTree, Results, State
 
 
@@ -72,26 +74,50 @@ class StatePoints:
     simulations: dict[str, Any]
     weights: dict[str, float]
 
-    def __getattr__(self, name: str) -> Any:
-        """What the simulations agree on, such as `windows` or `exact`."""
-        if name not in (
-            "windows",
-            "steps_per_window",
-            "halvings",
-            "exact",
-            "equilibrium",
-            "smoothed",
-        ):
-            raise AttributeError(name)
-        first, *others = (getattr(s, name) for s in self.simulations.values())
-        if any(other != first for other in others):
-            raise AttributeError(f"The state points differ in {name}.")
-        return first
+    @property
+    def windows(self) -> int:
+        """The number that all the simulations have."""
+        return int(next(iter(self.simulations.values())).windows)
+
+    @property
+    def exact(self) -> bool:
+        """Whether every simulation is."""
+        return all(getattr(s, "exact", False) for s in self.simulations.values())
+
+    @property
+    def tame(self) -> bool:
+        """Whether any simulation is: clipping the sum would bias that one's share."""
+        return any(map(is_tame, self.simulations.values()))
+
+    @property
+    def halvings(self) -> int:
+        """As in `TruncatedBPTT`, if any simulation is one."""
+        return int(self._shared("halvings"))
+
+    @property
+    def steps_per_window(self) -> Any:
+        """That of the truncated simulations, or of those among them whose window is automatic."""
+        return self._shared("steps_per_window")
 
     def replace(self, **changes: Any) -> Self:
-        """The same, with some arguments of every simulation changed."""
-        changed = {name: s.replace(**changes) for name, s in self.simulations.items()}
+        """The same, with some arguments changed. A window goes where `steps_per_window` is from."""
+        general = {k: x for k, x in changes.items() if k not in ("steps_per_window", "halvings")}
+        changed = {
+            name: simulation.replace(**(changes if name in self._windowed else general))
+            for name, simulation in self.simulations.items()
+        }
         return dataclasses.replace(self, simulations=changed)
+
+    @property
+    def _windowed(self) -> list[str]:
+        truncated = {k: s for k, s in self.simulations.items() if isinstance(s, TruncatedBPTT)}
+        return [k for k, s in truncated.items() if s.steps_per_window == "auto"] or list(truncated)
+
+    def _shared(self, name: str) -> Any:
+        values = {getattr(self.simulations[point], name) for point in self._windowed}
+        if len(values) != 1:
+            raise AttributeError(f"These state points have no {name} in common.")
+        return values.pop()
 
     @cached_property
     def dynamics(self) -> Dynamics:
@@ -112,7 +138,10 @@ class StatePoints:
             return _named({k: s.cautions(params) for k, s in systems.items() if s.cautions})
 
         step = lambda params, state: advance(params, state, 1)
-        return Dynamics(init, step, advance=advance, refresh=refresh, cautions=cautions)
+        describe = next(iter(systems.values())).describe
+        return Dynamics(
+            init, step, advance=advance, refresh=refresh, cautions=cautions, describe=describe
+        )
 
     def start(self, params: Params, md_state: State, aux: Any) -> Any:
         """`aux` with the shapes that a call returns, so that a loop compiles once."""
@@ -144,7 +173,6 @@ class StatePoints:
 
 def _combined(parts: dict[str, Results], weights: dict[str, float]) -> Results:
     total = lambda field: _sum(weights, {k: getattr(part, field) for k, part in parts.items()})
-    lengths = [trees.shapes(part.shorter) for part in parts.values()]
     groups = [part.jackknife.groups for part in parts.values() if part.jackknife]
     sources = set.intersection(*(set(part.curvature) for part in parts.values()))
     return Results(
@@ -154,7 +182,7 @@ def _combined(parts: dict[str, Results], weights: dict[str, float]) -> Results:
         _named({name: part.faults for name, part in parts.items()}),
         _named({name: part.cautions for name, part in parts.items()}),
         {name: {**part.metrics, "loss": jnp.nanmean(part.loss)} for name, part in parts.items()},
-        shorter=total("shorter") if all(each == lengths[0] for each in lengths) else None,
+        shorter=_shorter(parts, weights),
         jackknife=Jackknife(Partial(_resample, weights, parts), min(groups)) if groups else None,
         curvature={
             source: Partial(
@@ -163,6 +191,22 @@ def _combined(parts: dict[str, Results], weights: dict[str, float]) -> Results:
             for source in sources
         },
     )
+
+
+def _shorter(parts: dict[str, Results], weights: dict[str, float]) -> Params:
+    """A simulation whose window is not the one being halved adds its whole gradient to each."""
+    counts = {
+        k: len(jax.tree.leaves(x.shorter)[0]) for k, x in parts.items() if x.shorter is not None
+    }
+    halved = lambda name: name in counts and counts[name] == max(counts.values())
+    terms = {name: part.shorter if halved(name) else part.grad for name, part in parts.items()}
+    return _sum(weights, terms) if counts else None
+
+
+def losses_of(simulation: Any) -> list[Any]:
+    """The loss of an estimator, or those of several state points."""
+    parts = simulation.simulations.values() if isinstance(simulation, StatePoints) else [simulation]
+    return [part.loss for part in parts if hasattr(part, "loss")]
 
 
 def _sum(weights: Mapping[str, float], terms: Mapping[str, PyTree]) -> PyTree:

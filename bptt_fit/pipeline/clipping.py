@@ -63,7 +63,7 @@ def adaptive_grad_clip(
 
 def is_tame(simulation: Any) -> bool:
     """Whether `"auto"` leaves the simulation's gradients alone, since it would only bias them."""
-    return any(getattr(simulation, kind, False) for kind in ("exact", "equilibrium", "smoothed"))
+    return any(getattr(simulation, kind, False) for kind in ("exact", "equilibrium", "tame"))
 
 
 def check_clipping(clipping: Clipping, eps: float) -> None:

@@ -34,7 +34,8 @@ class Info:
         sample_norm: each sample's norm over all leaves, before clipping: `[replica, window]`.
         dropped: how many samples were not finite, or had a fault.
         dropped_share: their share of all samples.
-        clipped_share: the share of kept samples in which clipping changed a free parameter's entry.
+        clipped: whether clipping changed a free parameter's entry: `[replica, window]`.
+        clipped_share: the share of kept samples in which it did.
         rejected: whether the parameters and the optimizer's state were left as they were.
         reasons: why samples were dropped or the step rejected.
     """
@@ -52,6 +53,7 @@ class Info:
     sample_norm: jax.Array
     dropped: jax.Array
     dropped_share: jax.Array
+    clipped: jax.Array
     clipped_share: jax.Array
     rejected: jax.Array
     reasons: Flags
@@ -108,6 +110,7 @@ def report(
         sample_norm=trees.tree_norm(results.grad, keep=extra),
         dropped=(~kept).sum(),
         dropped_share=(~kept).mean(),
+        clipped=shrunk,
         clipped_share=shrunk.sum() / jnp.maximum(kept.sum(), 1),
         rejected=jnp.any(jnp.stack(list(rejections.values()))),
         reasons={**screened.reasons, **rejections},

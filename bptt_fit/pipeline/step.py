@@ -12,7 +12,7 @@ from bptt_fit import trees
 from bptt_fit.pipeline import guard
 from bptt_fit.pipeline.averaging import Averaging, Estimate
 from bptt_fit.pipeline.bounds import check_order, free_entries, frozen_entries, map_into_bounds
-from bptt_fit.pipeline.clipping import Clipping, check_clipping
+from bptt_fit.pipeline.clipping import Clipping, check_clipping, is_tame
 from bptt_fit.pipeline.objective import Objective, call_update, with_gradient
 from bptt_fit.pipeline.packing import pack, unpack
 from bptt_fit.pipeline.quality import Freedom
@@ -46,7 +46,7 @@ def fit_bptt(
             parameters' tree with extra leading axes, usually `[replica, window]`.
         optimizer_update: an optax update function.
         clipping: as in `adaptive_grad_clip`. `"auto"` does nothing if the simulation has a true
-            attribute `exact`, `equilibrium` or `smoothed`: it would only bias such gradients.
+            attribute `exact`, `equilibrium` or `tame`: it would only bias such gradients.
         grad_time_weights: a name in `TIME_WEIGHT_FN` or a function of t; by default constant.
         param_rescalings: hooks `params -> params`, applied in order after the update.
         lower_bounds: a tree like the parameters, with `None` for no bound. Bounds are applied last.
@@ -156,9 +156,8 @@ class Step:
         return params, opt_state, StepResults(info, pack(results)), pack(aux), estimate.clipped
 
     def _averaging(self, params: Params) -> Averaging:
-        kinds = ("exact", "equilibrium", "smoothed")
-        tame = any(getattr(self.simulation, kind, False) for kind in kinds)
-        clipping = None if tame and isinstance(self.clipping, str) else self.clipping
+        spared = is_tame(self.simulation) and isinstance(self.clipping, str)
+        clipping = None if spared else self.clipping
         frozen = frozen_entries(params, self.lower_bounds, self.upper_bounds)
         return Averaging(params, frozen, clipping, self.eps, self.schedule, self.time_axis)
 

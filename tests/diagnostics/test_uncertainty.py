@@ -18,7 +18,7 @@ def descend(hessian, seed, noise=0.1, iterations=150, rate=0.2, memory=0.0):
 
 
 @pytest.mark.parametrize(
-    "hessian", [np.diag([1.0, 0.3, 3.0]), np.array([[1, 0.9], [0.9, 1]]), np.eye(100)]
+    "hessian", [np.diag([1.0, 0.3, 3.0]), np.array([[2, 1.5], [1.5, 2]]), np.eye(100)]
 )
 def test_the_error_is_the_size_of_the_true_miss(hessian):
     fits = [descend(hessian, seed) for seed in range(40)]
@@ -30,8 +30,9 @@ def test_the_error_is_the_size_of_the_true_miss(hessian):
     assert np.median(errors[known]) < 3 * np.sqrt(np.mean(misses**2))
 
 
-def test_a_fit_that_stopped_short_says_how_far():
-    path, grads, final = descend(np.eye(1), 0, noise=0.001, rate=0.01)
+def test_a_fit_that_stopped_short_is_not_extrapolated():
+    assert np.isinf(uncertainty(*descend(np.eye(1), 0, noise=0.001, rate=0.01), hooks=False))
+    path, grads, final = descend(np.eye(1), 0, noise=0.0, rate=0.1)
     assert uncertainty(path, grads, final, hooks=False) == pytest.approx(abs(final), rel=0.05)
 
 

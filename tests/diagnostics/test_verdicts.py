@@ -122,7 +122,13 @@ def verdicts(signal, size, seed, iterations=50):
         grad, error = samples.mean(0), samples.std(0, ddof=1) / np.sqrt(8)
         snr = np.linalg.norm(grad) / np.linalg.norm(error)
         measures = {"snr": snr, "unclipped_snr": snr, "clip_cosine": 1, "growth": 1, "units": 8}
-        row = {"params": 1.0, "free_grad": grad, "sample_norm": abs(samples), "mean_loss": 1.0}
+        row = {
+            "params": 1.0,
+            "free_grad": grad,
+            "grad_error": error,
+            "sample_norm": abs(samples),
+            "mean_loss": 1.0,
+        }
         yield judge(row | measures | {"rejected": False}).name
 
 
@@ -132,3 +138,42 @@ def test_signal_raises_no_alarm_and_noise_is_seldom_trusted(size):
     assert set(np.ravel(clear)) == {"sound", "unclear"}
     assert np.isin(blank, ["sound", "converged"]).mean() < 0.03
     assert all("noise" in names[:15] for names in blank)
+
+
+def follow(grads, errors=0.0, losses=1.0, growth=1.0, units=8, **options):
+    """The verdicts on a made-up history `[iteration, entry]`."""
+    judge, names = Judge(units, **options), []
+    columns = np.broadcast_to(errors, np.shape(grads)), np.broadcast_to(losses, len(grads))
+    for grad, error, loss in zip(grads, *columns, strict=True):
+        snr = np.linalg.norm(grad) / max(np.linalg.norm(error), 1e-30)
+        row = {"free_grad": grad, "grad_error": error, "mean_loss": loss, "growth": growth}
+        row |= {"snr": snr, "unclipped_snr": snr, "clip_cosine": 1, "units": units}
+        names.append(judge(row | {"params": 1.0, "sample_norm": np.ones(1), "rejected": 0}).name)
+    return names
+
+
+FALLING = 0.5 ** np.arange(40)
+JITTER = np.random.default_rng(0).normal(size=40)
+
+
+def test_a_small_entry_that_still_moves_is_not_converged():
+    assert follow(np.c_[1e4 * FALLING, FALLING])[-1] == "converged"
+    assert follow(np.c_[1e4 * FALLING, np.ones(40)])[-1] == "sound"
+    assert follow(np.c_[30 * FALLING + JITTER, np.full(40, 4e-3)], [1, 1e-3])[-1] == "sound"
+
+
+@pytest.mark.parametrize("units", [1, 8])
+def test_a_parameter_that_acts_early_is_not_chaos(units):
+    grads = np.c_[30 * FALLING + JITTER * (units > 1)]
+    assert "too long" not in follow(grads, 1.0, FALLING**2, growth=50.0, units=units)
+    assert "too long" in follow(np.c_[JITTER], 1.0, growth=50.0, units=units)[:5]
+
+
+def test_a_rising_loss_is_named_unless_its_value_means_nothing():
+    assert follow(np.ones((40, 1)), 0.1, np.arange(40.0))[-1] == "rising"
+    settling = follow(np.c_[30 * FALLING + JITTER], 1.0, -FALLING, loss_is_known=False)
+    assert set(settling) == {"sound", "converged"}
+
+
+def test_parameters_that_bounds_hold_have_converged_whatever_the_loss_does():
+    assert set(follow(np.zeros((40, 1)), 0.0, JITTER)) == {"converged"}

@@ -78,9 +78,14 @@ def test_a_fault_spoils_the_whole_trajectory():
     assert results.faults["At two."].tolist() == [[True] * 3, [False] * 3]
 
 
-def test_only_a_trajectory_with_no_burn_in_is_exact():
+def test_a_burn_in_makes_it_inexact_and_still_its_shares_are_not_clipped():
     simulation = bf.full_bptt(DECAY, lambda a, x: x, steps=4)
     assert simulation.exact and not simulation.replace(burn_in=1).exact
+    growing = bf.full_bptt(
+        bf.Dynamics(None, lambda a, x: x / 100 + a), simulation.loss, steps=3, windows=3, burn_in=1
+    )
+    info = bf.fit_bptt(growing, optax.identity().update)(1.0, (), np.ones(2), None)[2].info
+    assert info.grad == pytest.approx(1.0101) and not info.clipped.any()
     with pytest.raises(ValueError, match="multiple of windows; got 4 and 3"):
         simulation.replace(windows=3)
 
