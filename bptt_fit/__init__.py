@@ -17,6 +17,7 @@ __all__ = [
     "diagnose",
     "ensemble_loss",
     "evolution",
+    "export",
     "fit_bptt",
     "full_bptt",
     "get_grad_time_weights",
@@ -25,6 +26,9 @@ __all__ = [
     "md",
     "normalize_param",
     "optim",
+    "plot",
+    "read_curve",
+    "read_frames",
     "relative_entropy",
     "reweighting",
     "state_points",
@@ -34,7 +38,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from bptt_fit import md, optim
+    from bptt_fit import md, optim, plot
     from bptt_fit.errors import GradientWarning
     from bptt_fit.estimators import (
         ensemble_loss,
@@ -45,6 +49,7 @@ if TYPE_CHECKING:
     )
     from bptt_fit.estimators.evolution import evolution
     from bptt_fit.estimators.reweighting import reweighting
+    from bptt_fit.exchange import export, read_curve, read_frames
     from bptt_fit.pipeline import (
         TIME_WEIGHT_FN,
         adaptive_grad_clip,
@@ -61,7 +66,7 @@ if TYPE_CHECKING:
     from bptt_fit.types import Dynamics
 else:
     # Names are imported on first use, so that reading a run does not wait for JAX.
-    _SUBPACKAGES = ("md", "optim")
+    _SUBPACKAGES = ("md", "optim", "plot")
     _HOMES = {
         "Dynamics": "types",
         "Experiment": "runs",
@@ -73,12 +78,15 @@ else:
         "diagnose": "runs",
         "ensemble_loss": "estimators",
         "evolution": "estimators",
+        "export": "exchange",
         "fit_bptt": "pipeline",
         "full_bptt": "estimators",
         "get_grad_time_weights": "pipeline",
         "load": "store",
         "map_into_bounds": "pipeline",
         "normalize_param": "pipeline",
+        "read_curve": "exchange",
+        "read_frames": "exchange",
         "relative_entropy": "estimators",
         "reweighting": "estimators",
         "state_points": "estimators",

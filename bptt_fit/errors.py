@@ -13,6 +13,10 @@ class StorageError(Error, OSError):
     """A run's file cannot be read or written."""
 
 
+class MissingRunError(InputError, FileNotFoundError):
+    """There is no file where a run was expected."""
+
+
 class FitError(Error, RuntimeError):
     """A fit cannot usefully go on. Its finished iterations are saved."""
 

@@ -35,6 +35,8 @@ class Dynamics:
         kT: the thermostat's temperature, or `params -> kT`.
         driven: whether the energy or the temperature changes with time, so that there is no
             equilibrium; or `params -> bool`.
+        describe: `(params) -> dict of arrays`, such as a table of the potential. `train` stores
+            those of the final parameters under `model/`.
     """
 
     init: Callable[[jax.Array, Params], State]
@@ -46,6 +48,7 @@ class Dynamics:
     energy: Callable[[Params, State], jax.Array] | None = field(default=None, kw_only=True)
     kT: float | Callable[[Params], jax.Array] | None = field(default=None, kw_only=True)
     driven: bool | Callable[[Params], bool] = field(default=False, kw_only=True)
+    describe: Callable[[Params], Mapping[str, PyTree]] | None = field(default=None, kw_only=True)
 
 
 @jax.tree_util.register_dataclass

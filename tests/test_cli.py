@@ -134,30 +134,44 @@ def test_a_bug_in_the_script_keeps_its_traceback():
 
 
 @pytest.mark.filterwarnings("default")
-def test_warnings_are_one_line_and_an_edit_is_noticed(capsys):
+def test_warnings_are_one_line_and_an_edit_is_refused_unless_allowed(capsys):
     command = ["run", "walk.py", "--set", "tag=warn", "--iterations", "1"]
     assert main(command) == 0
     assert "bptt-fit: warning: mind the gap" in capsys.readouterr().err.splitlines()
     Path("walk.py").write_text(SCRIPT.replace("0.1", "0.2"))
+    assert main(command) == 2
+    assert capsys.readouterr().err.splitlines()[-2:] == [
+        "    - optimizer = optax.adam(0.1)",
+        "    + optimizer = optax.adam(0.2)",
+    ]
+    assert main([*command, "--iterations", "2", "--allow-edits"]) == 0
     assert main(command) == 0
-    assert "the script has changed" in capsys.readouterr().err
+    first, second = bf.load(next(Path("runs").iterdir())).provenance
+    assert first["script"] == SCRIPT != second["script"] and second["backend"] == "xla"
 
 
 @pytest.mark.parametrize(
     ("kill", "status", "cache"),
-    [(signal.SIGINT, "interrupted", "cache"), (signal.SIGKILL, "running", "walk.py/unwritable")],
+    [
+        (signal.SIGINT, "interrupted", "cache"),
+        (signal.SIGTERM, "interrupted", "cache"),
+        (signal.SIGKILL, "running", "walk.py/unwritable"),
+    ],
 )
 def test_a_stopped_command_goes_on_exactly(kill, status, cache):
     with launch("--iterations", "100000000", "--out", "a.h5", BPTT_FIT_CACHE=cache) as process:
         try:
-            while process.poll() is None and not Path("a.h5").exists():
+            while process.poll() is None and not (
+                Path("a.h5").exists() and bf.load("a.h5").iterations
+            ):
                 time.sleep(0.01)
         finally:
             process.send_signal(kill)
         said = process.stderr.read()
-    assert process.returncode == {signal.SIGINT: 130, signal.SIGKILL: -9}[kill], said
+    assert process.returncode == (-9 if kill == signal.SIGKILL else 128 + kill), said
     assert "Traceback" not in said
     assert "warning" not in said
+    assert kill == signal.SIGKILL or "iterations are saved in" in said
     assert Path(cache, "xla").is_dir() == (cache == "cache")
     stopped = bf.load("a.h5")
     assert stopped.status == status

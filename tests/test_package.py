@@ -4,13 +4,11 @@ import sys
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import bptt_fit as bf
 from bptt_fit.cache import cache_root
 from bptt_fit.runs import scripts
-from bptt_fit.store.run import Run, save
 
 ROOT = Path(__file__).parents[1]
 
@@ -24,15 +22,15 @@ def test_an_unknown_name_is_an_attribute_error():
     assert not hasattr(bf, "trian")
 
 
-def test_reading_a_run_imports_no_jax(tmp_path):
-    path, data = tmp_path / "run.h5", {"loss": np.ones(2)}
-    save(Run(path=path, id="0", experiment="toy", settings={}, seed=0, _data=data))
+def test_reading_showing_and_exporting_a_run_import_no_jax(tmp_path):
     code = (
-        "import sys, bptt_fit as bf, bptt_fit.cli;"
-        "print(bf.load(sys.argv[1])['loss'].sum(), 'jax' in sys.modules)"
+        "import sys, bptt_fit as bf; from bptt_fit.cli import main; run, folder = sys.argv[1:];"
+        "main(['show', run, '--out', f'{folder}/a.pdf']); main(['export', run, f'{folder}/a.csv']);"
+        "print(len(bf.load(run).table()), 'jax' in sys.modules)"
     )
-    printed = subprocess.check_output([sys.executable, "-c", code, path], cwd=ROOT, text=True)
-    assert printed == "2.0 False\n"
+    command = [sys.executable, "-c", code, ROOT / "tests/store/format_1.h5", tmp_path]
+    assert subprocess.check_output(command, cwd=ROOT, text=True).endswith("\n12 False\n")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv", "a.pdf"]
 
 
 def test_every_script_in_experiments_is_known_by_name():

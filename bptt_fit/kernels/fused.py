@@ -18,6 +18,9 @@ from bptt_fit.kernels.system import Run, System
 # Lists grow as they need to, up to this mean number of neighbours or the term's own, if larger.
 _MOST_NEIGHBORS = 2048
 
+TARGET = "bptt_fit_"
+"""How the names of the kernel's custom calls begin."""
+
 _runtimes: dict[str, ctypes.CDLL] = {}
 _routines: set[int] = set()
 _loading = threading.Lock()
@@ -26,7 +29,7 @@ _loading = threading.Lock()
 def _load(routines: Sequence[Routine], dtype: Any) -> tuple[str, list[int]]:
     """Makes the routines callable; returns the FFI target and their names there."""
     real = {4: "float", 8: "double"}[dtype.itemsize]
-    target, prefix = f"bptt_fit_{real}", f"#define BPTT_REAL {real}\n"
+    target, prefix = f"{TARGET}{real}", f"#define BPTT_REAL {real}\n"
     sources = [prefix + emit.source(routine) for routine in routines]
     names = [int(compiler.digest(source.encode())[:15], 16) for source in sources]
     with _loading, ThreadPoolExecutor() as pool:

@@ -12,10 +12,10 @@ from jax import lax
 
 from bptt_fit import kernels
 from bptt_fit.checks import MAX_STEPS, check_count
-from bptt_fit.md import arguments, interactions, moves, probes, rotation
+from bptt_fit.md import arguments, interactions, moves, probes, rotation, tables
 from bptt_fit.md.interactions import Interaction
 from bptt_fit.md.state import Particles
-from bptt_fit.trees import is_traced, reads_first, shapes
+from bptt_fit.trees import is_traced, path_name, reads_first, shapes
 from bptt_fit.types import Dynamics, Flags, Params
 
 # A kernel call tabulates the schedule for each of its steps, so long runs are cut into pieces.
@@ -67,6 +67,7 @@ class Simulator:
             energy=self.energy,
             kT=self.bath if self._has_bath else None,
             driven=self.driven,
+            describe=self.describe,
         )
 
     def init(self, key: jax.Array, params: Params) -> Particles:
@@ -118,6 +119,25 @@ class Simulator:
             return self.schedule(params, time), self._kT(self.numbers, params, time)
 
         return any(reads_first(conditions, jnp.zeros(()), params))
+
+    def describe(self, params: Params) -> dict[str, Any]:
+        at_start, terms = (
+            self.schedule(params, jnp.zeros(())),
+            interactions.terms_of(self.interaction),
+        )
+        found = tables.describe(terms, at_start, self.n, len(self.box))
+        eigvals = {path_name(p): x for p, x in jax.tree.leaves_with_path(at_start)}.get("eigvals")
+        if eigvals is not None and np.shape(eigvals) == (
+            len(self.box),
+        ):  # as in `canonicalize_eigvals`
+            found["semi_axes"] = 0.5 * np.sqrt(np.asarray(eigvals))
+        constants = {
+            "box": self.box,
+            "kT": self.bath(params),
+            "mass": self.mass,
+            "dt": self.numbers.dt,
+        }
+        return found | {name: np.asarray(value) for name, value in constants.items()}
 
     @property
     def _has_bath(self) -> bool:

@@ -9,13 +9,20 @@ import numpy as np
 
 from bptt_fit.diagnostics.scan import has_windows
 from bptt_fit.diagnostics.verdicts import Judge, Verdict
-from bptt_fit.runs.experiment import Experiment, simulation_of
+from bptt_fit.kernels.fused import TARGET
+from bptt_fit.runs.experiment import Experiment, loss_is_known, simulation_of
 from bptt_fit.runs.iteration import Carry, Stream, iterate, stream_key, supplier
 from bptt_fit.runs.watch import raised
 from bptt_fit.runs.windows import AutomaticWindow, with_window
 from bptt_fit.types import PyTree
 
 _TEXT = np.dtype("U16")
+
+REPLAYED = (
+    *("params", "free_grad", "mean_loss", "sample_norm", "snr", "unclipped_snr", "clip_cosine"),
+    *("grad_error", "growth", "units", "rejected", "steps_per_window", "scanned", "verdict"),
+)
+"""What `Course.replay` needs of each row."""
 
 
 class Outcome(NamedTuple):
@@ -30,10 +37,11 @@ class Outcome(NamedTuple):
 class Course:
     """Runs the iterations in order. It compiles one program for each window that it uses."""
 
-    def __init__(self, experiment: Experiment, seed: int) -> None:
+    def __init__(self, experiment: Experiment, seed: int, record: frozenset[str]) -> None:
         simulation = simulation_of(experiment)
         steps = getattr(simulation, "steps_per_window", None) if has_windows(simulation) else None
-        self._key, self._judge = stream_key(seed, Stream.REPLICAS), Judge(experiment.replicas)
+        self._key = stream_key(seed, Stream.REPLICAS)
+        self._judge = Judge(experiment.replicas, loss_is_known(experiment))
         self._supply = supplier(experiment)
         self._window, self._fixed = None, {}
         if steps == "auto":
@@ -44,20 +52,32 @@ class Course:
 
         def program(steps: int | None) -> Any:
             chosen = with_window(experiment, int(steps)) if self._window and steps else experiment
-            return jax.jit(partial(iterate, chosen))
+            return jax.jit(partial(iterate, chosen, record))
 
         self._program = cache(program)
 
-    def shapes(self, start: Carry, stored_window: int | None) -> tuple[Carry, PyTree]:
+    @property
+    def window(self) -> int | None:
+        """That of the last iteration, or before any, of the first."""
+        known = self._window.steps if self._window else None
+        steps = known or (self._choice or self._fixed).get("steps_per_window")
+        return None if steps is None else int(steps)
+
+    def shapes(self, start: Carry) -> tuple[Carry, PyTree]:
         """The shapes and dtypes of the carry after an iteration, and of its row."""
-        choice = {"steps_per_window": np.int64(stored_window or 0), "scanned": np.bool_(False)}
-        if not (self._window and stored_window):
+        choice = {"steps_per_window": np.int64(0), "scanned": np.bool_(False)}
+        if not (self._window and self._window.steps):
             choice = self._choose(start)
-        program = self._program(choice.get("steps_per_window"))
-        carry, report = program.eval_shape(
-            start, jax.eval_shape(lambda: self._supply(start, self._key, 0))
-        )
+        carry, report = self._traced(start).out_info
         return carry, report.row | choice | {"verdict": np.zeros((), _TEXT)}
+
+    def backend(self, start: Carry) -> str:
+        """Whether the iteration calls the fused kernel. That is settled when it is lowered."""
+        return "fused" if f"@{TARGET}" in self._traced(start).lower().as_text() else "xla"
+
+    def _traced(self, start: Carry) -> Any:
+        replicas = jax.eval_shape(lambda: self._supply(start, self._key, 0))
+        return self._program(self.window).trace(start, replicas)
 
     def replay(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Catch up with the iterations of a stored run."""

@@ -17,12 +17,13 @@ from bptt_fit.diagnostics.vectors import flatten, unflatten
 from bptt_fit.diagnostics.verdicts import replicas_needed
 from bptt_fit.errors import FitError, InputError
 from bptt_fit.estimators.boltzmann import check_equilibrium
-from bptt_fit.estimators.entropy import RelativeEntropy
+from bptt_fit.estimators.joint import losses_of
+from bptt_fit.estimators.losses import is_time_resolved
 from bptt_fit.estimators.reweighting import reweighting
 from bptt_fit.pipeline import Info, Step, map_into_bounds
 from bptt_fit.pipeline.clipping import MEDIANS, is_tame
 from bptt_fit.runs import scripts
-from bptt_fit.runs.experiment import Experiment, simulation_of, with_simulation
+from bptt_fit.runs.experiment import Experiment, loss_is_known, simulation_of, with_simulation
 from bptt_fit.runs.iteration import Stream, start, stream_key, supplier
 from bptt_fit.runs.plain import from_plain, to_plain
 from bptt_fit.runs.settings import resolve
@@ -58,7 +59,7 @@ def diagnose(
     """
     if against not in get_args(Reference):
         raise InputError(f"against must be one of {get_args(Reference)}; got {against!r}")
-    built = scripts.build(experiment, resolve(experiment, settings or {}))
+    built = scripts.build(experiment, resolve(scripts.checked(experiment), settings or {}))
     if not isinstance(built.step, Step):
         raise InputError("diagnose needs the experiment's step to be one that fit_bptt returned")
     if built.replicas < 2:
@@ -73,7 +74,8 @@ def diagnose(
     draw = lambda params, index: supply(carry._replace(params=params), key, index)
 
     found = None
-    if scan.has_windows(simulation):
+    # A target that is resolved in time fixes the window.
+    if scan.has_windows(simulation) and not any(map(is_time_resolved, losses_of(simulation))):
         batches = [draw(carry.params, _BATCHES + index) for index in range(_SCAN_BATCHES)]
         found = Scanner(built)(carry.params, batches)
     probe = _Probe(with_window(built, found.window) if found else built, draw)
@@ -89,12 +91,17 @@ def diagnose(
         other = with_simulation(built, reweighting(simulation.dynamics, simulation.loss, **counts))
         grads = _Probe(other, draw).measure(carry.params).grads
         reference = _mean(grads @ direction)
-    elif change.any() and _has_value(simulation) and np.isfinite(here.losses).all():
+    elif change.any() and loss_is_known(built) and np.isfinite(here.losses).all():
         above, below = (probe.measure(end).losses for end in ends)
         reference = _mean((above - below) / np.linalg.norm(change))
 
     replicas, or_more = replicas_needed(here.grads, here.noise, built.replicas)
+    slope, curves = _along_itself(here.grads, direction), _curves(found, direction)
     doubts: dict[str, Any] = {
+        "The scan runs for longer than an iteration and finds another slope, so the system has not "
+        "settled when the windows begin. Unless that is meant, lengthen burn_in.": (
+            found and _drifts(curves, found.window, slope)
+        ),
         NO_PLATEAU.format(scan.LONG): found and found.too_short,
         "No signal stands out from the noise, so the replicas are a lower bound. The parameters "
         "may be at an optimum.": or_more,
@@ -106,11 +113,11 @@ def diagnose(
         steps_per_window=found.window if found else None,
         clipping=here.clipping,
         replicas=replicas,
-        slope=_along_itself(here.grads, direction),
+        slope=slope,
         reference=reference,
         against=against,
         notes=(*here.reasons, *raised(doubts)),
-        **_curves(found, direction),
+        **curves,
     )
 
 
@@ -188,19 +195,27 @@ def _mean(values: np.ndarray) -> Slope:
 
 def _curves(found: scan.Scan | None, direction: np.ndarray) -> dict[str, np.ndarray]:
     windows, slopes, norms = np.zeros(0, int), np.zeros((0, 2)), np.zeros((3, 0))
-    if found and found.samples.shape[1] > 1:
+    if found and len(set(found.replicas)) > 1:
         windows, slopes = (
             found.steps,
-            np.array([_mean(x) for x in scan.clipped(found.samples) @ direction]),
+            np.array([_mean(x) for x in _by_replica(found, direction)]),
         )
         norms = np.quantile(scan.norms(found.samples), [0.1, 0.5, 0.9], axis=1, method="nearest")
     return {"windows": windows, "slopes": slopes[:, 0], "errors": slopes[:, 1], "norms": norms}
 
 
-def _has_value(simulation: Any) -> bool:
-    """Whether the loss that is reported is the one that is differentiated."""
-    parts = getattr(simulation, "simulations", {"": simulation}).values()
-    return not any(isinstance(getattr(part, "loss", None), RelativeEntropy) for part in parts)
+def _by_replica(found: scan.Scan, direction: np.ndarray) -> list[np.ndarray]:
+    """For each window, each replica's mean slope: its own samples are correlated."""
+    _, owner, counts = np.unique(found.replicas, return_inverse=True, return_counts=True)
+    return [np.bincount(owner, row) / counts for row in scan.clipped(found.samples) @ direction]
+
+
+def _drifts(curves: dict[str, np.ndarray], window: int, slope: Slope) -> bool:
+    """Whether the scan, which runs for longer than an iteration, finds another slope."""
+    near = np.argsort(abs(curves["windows"] - window))[:2]
+    slopes, error = curves["slopes"][near], math.hypot(*curves["errors"][near], slope.error)
+    gap = max(slopes.min() - slope.mean, slope.mean - slopes.max()) if len(near) else 0
+    return bool(gap > 3 * error + 0.3 * abs(slope.mean))
 
 
 def _check_reweighting(simulation: Any, params: Params) -> None:

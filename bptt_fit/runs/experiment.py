@@ -8,6 +8,8 @@ import jax
 
 from bptt_fit.checks import check_count
 from bptt_fit.errors import InputError
+from bptt_fit.estimators.entropy import RelativeEntropy
+from bptt_fit.estimators.joint import losses_of
 from bptt_fit.store import Run
 from bptt_fit.types import Dynamics, Params, PyTree, State
 
@@ -73,6 +75,11 @@ class Experiment:
 def simulation_of(experiment: Experiment) -> Any:
     """The simulation under the step. A hand-written step shows none."""
     return getattr(experiment.step, "simulation", None)
+
+
+def loss_is_known(experiment: Experiment) -> bool:
+    """Whether the loss that is reported is the one that is differentiated."""
+    return not any(isinstance(x, RelativeEntropy) for x in losses_of(simulation_of(experiment)))
 
 
 def with_simulation(experiment: Experiment, simulation: Any) -> Experiment:

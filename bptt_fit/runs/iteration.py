@@ -12,14 +12,19 @@ from bptt_fit import trees
 from bptt_fit.errors import InputError
 from bptt_fit.estimators.rollout import advance
 from bptt_fit.runs.experiment import Experiment, dynamics_of, simulation_of
+from bptt_fit.runs.trajectories import particles
 from bptt_fit.types import Flags, Params, PyTree, State
 
 _REDRAWN = "A persistent replica was flagged or not finite, so it is redrawn and counted."
 
 _RECORDED = (
     *("grad", "grad_error", "units", "grad_norm", "free_grad", "snr", "growth", "sample_norm"),
-    *("clipped_share", "clip_cosine", "unclipped_snr", "dropped", "dropped_share", "rejected"),
+    *("clipped", "clipped_share", "clip_cosine", "unclipped_snr"),
+    *("dropped", "dropped_share", "rejected"),
 )
+
+EXTRAS = {"gradients": "sample_grad", "snapshots": "snapshot"}
+"""What is recorded only on request, and a name in the history that shows that it was."""
 
 
 class Stream(IntEnum):
@@ -29,6 +34,7 @@ class Stream(IntEnum):
     REPLICAS = 1
     EVALUATION = 2
     SCAN = 3
+    TRAJECTORY = 4
 
 
 class Carry(NamedTuple):
@@ -76,9 +82,11 @@ def start(experiment: Experiment, seed: int) -> Carry:
     return _strong(carry)
 
 
-def iterate(experiment: Experiment, carry: Carry, replicas: State) -> tuple[Carry, Report]:
+def iterate(
+    experiment: Experiment, record: frozenset[str], carry: Carry, replicas: State
+) -> tuple[Carry, Report]:
     """One step on `replicas`, which come from `supplier`."""
-    params, opt_state, results, aux, _ = experiment.step(
+    params, opt_state, results, aux, clipped = experiment.step(
         carry.params, carry.opt_state, replicas, carry.aux
     )
     info = results.info
@@ -89,6 +97,10 @@ def iterate(experiment: Experiment, carry: Carry, replicas: State) -> tuple[Carr
         **{name: getattr(info, name) for name in _RECORDED},
         "metrics": dict(getattr(results, "metrics", {})) or None,
     }
+    if "gradients" in record:
+        row |= {"sample_grad": results.grad, "clipped_grad": clipped}
+    if "snapshots" in record:
+        row["snapshot"] = particles(jax.tree.map(lambda x: x[0], getattr(results, "state", None)))
     following, reasons = Carry(params, opt_state, aux), dict(info.reasons)
     if experiment.persistent:
         stale = _spoiled(results, experiment.replicas)

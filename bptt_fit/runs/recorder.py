@@ -1,7 +1,7 @@
-"""Keeping a fit's history and state, and saving them as it goes."""
+"""Keeping a fit's rows and state, and committing them as it goes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,78 +10,88 @@ import numpy as np
 
 from bptt_fit.runs.iteration import Carry, zeros
 from bptt_fit.runs.plain import from_plain, require_alike, to_plain
-from bptt_fit.store.run import Run, Status, save
-from bptt_fit.store.tree import leaves
+from bptt_fit.store import Run, tree
+from bptt_fit.store.header import Header, Status
+from bptt_fit.store.writer import Writer
 from bptt_fit.types import PyTree
 
-_SAVE_EVERY = 1.0  # seconds
-_SAVE_SHARE = 0.02  # of the wall time, at most, since each save writes the whole run
-_LONGEST_GAP = 30.0  # seconds; one slow save must not put minutes of work at risk
+_COMMIT_EVERY = 1.0  # seconds
+_REPLAYED_AT_ONCE = 2**22  # numbers
 
 
 class Recorder:
-    """A run being written. It is consistent at every moment, so Ctrl-C may come at any.
+    """A run being written.
 
     Args:
-        run: a new run, or a stored one to go on from.
+        header: of a new run, or of `stored`.
+        stored: the run to go on with, if it has iterations.
         start: the carry before the first iteration.
-        carry_shapes: the shapes and dtypes of the carry after an iteration.
-        row_shapes: those of an iteration's row.
+        shapes: those of the carry after an iteration, and of its row.
+        constants: trees to store with every commit.
+
+    Attributes:
+        header: what the next commit will say.
+        carry: what follows the last row.
     """
 
-    def __init__(self, run: Run, start: Carry, carry_shapes: Carry, row_shapes: PyTree) -> None:
-        self.run = run
-        self._due = 0.0
-        self._columns, self._structure = jax.tree.flatten(
-            jax.tree.map(lambda x: np.zeros((run.iterations, *x.shape), x.dtype), row_shapes)
-        )
-        # One attribute, so that the count and the carry cannot be caught apart.
-        self.position = run.iterations, start
-        if run.iterations:
-            like = zeros(carry_shapes)
-            stored = {name: run[name] for name in ("final_params", "checkpoint")}
-            state = from_plain(stored, _split(like))
-            start = Carry(state["final_params"], **state["checkpoint"])
-            history = to_plain(self.history())
-            require_alike({name: run[name] for name in history if name in run}, history)
-            self._columns = [run[path].astype(empty.dtype) for path, empty in leaves(history)]
-            self.position = run.iterations, start
+    def __init__(
+        self,
+        header: Header,
+        stored: Run | None,
+        start: Carry,
+        shapes: tuple[Carry, PyTree],
+        constants: Mapping[str, PyTree],
+    ) -> None:
+        self.header, self.carry, self._constants = header, start, to_plain(dict(constants))
+        empty = to_plain(jax.tree.map(lambda x: np.zeros((0, *x.shape), x.dtype), shapes[1]))
+        if stored:
+            like = _split(zeros(shapes[0]))
+            state = from_plain({name: stored[name] for name in like}, like)
+            self.carry = Carry(state["final_params"], **state["checkpoint"])
+            require_alike({name: stored.read(name, slice(0)) for name in stored.history}, empty)
+        self._writer = Writer(header, empty)
+        self._committed_at = self._appended_at = time.monotonic()
+
+    @property
+    def iterations(self) -> int:
+        """How many have been appended."""
+        return self._writer.iterations
 
     def append(self, carry: Carry, row: PyTree) -> None:
-        """Add an iteration, and save if it is time to."""
-        index, _ = self.position
-        for which, value in enumerate(jax.tree.leaves(row)):
-            column = self._columns[which]
-            if index == len(column):
-                room = np.zeros((index + 1, *column.shape[1:]), column.dtype)
-                column = self._columns[which] = np.concatenate([column, room])
-            column[index] = value
-        self.position = index + 1, carry
-        if time.monotonic() >= self._due:
-            self.save("running")
+        """Add an iteration, and commit unless the next is likely to come within the second."""
+        self._writer.append(jax.tree.leaves(row))
+        self.carry, now = carry, time.monotonic()
+        if now + (now - self._appended_at) - self._committed_at >= _COMMIT_EVERY:
+            self.commit("running")
+        self._appended_at = time.monotonic()
 
-    def save(self, status: Status, message: str = "", **closing: PyTree) -> None:
-        """Publish everything so far, with the `closing` trees beside it."""
-        began = time.monotonic()
-        count, carry = self.position
-        closing = {name: tree for name, tree in closing.items() if tree is not None}
-        data = to_plain(self.history() | _split(carry) | closing)
-        run = replace(self.run, iterations=count, status=status, message=message, _data=data)
-        save(run)
-        self.run = run
-        ended = time.monotonic()
-        self._due = ended + min(max(_SAVE_EVERY, (ended - began) / _SAVE_SHARE), _LONGEST_GAP)
+    def commit(self, status: Status, message: str = "") -> None:
+        """Publish everything so far."""
+        self._committed_at = time.monotonic()
+        self._writer.commit(replace(self.header, status=status, message=message), self._state({}))
 
-    def history(self) -> dict[str, PyTree]:
-        """The rows so far, stacked."""
-        return self._taken(slice(self.position[0]))
+    def finish(self, closing: Mapping[str, PyTree]) -> None:
+        """Publish the run as finished, with the `closing` trees. It must have been committed."""
+        self._writer.finish(
+            replace(self.header, status="finished", message=""), self._state(closing)
+        )
 
-    def rows(self) -> Iterator[dict[str, PyTree]]:
-        """The rows so far, in order."""
-        return map(self._taken, range(self.position[0]))
+    def _state(self, closing: Mapping[str, PyTree]) -> dict[str, tree.Tree]:
+        given = {name: value for name, value in closing.items() if value is not None}
+        return dict(to_plain(jax.device_get(_split(self.carry)) | given) | self._constants)
 
-    def _taken(self, index: int | slice) -> dict[str, PyTree]:
-        return dict(jax.tree.unflatten(self._structure, [x[index] for x in self._columns]))
+
+def stored_rows(run: Run, names: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    """Each iteration's entries with these `names`, holding few in memory."""
+    names = tuple(name for name in names if name in run.history)
+    width = sum(
+        np.prod(s[1:], dtype=int) for p, s in run.shapes.items() if p.split("/")[0] in names
+    )
+    count = max(1, _REPLAYED_AT_ONCE // int(width))
+    for first in range(0, run.iterations, count):
+        block = {name: run.read(name, slice(first, first + count)) for name in names}
+        for index in range(min(count, run.iterations - first)):
+            yield tree.combine(lambda column, index=index: column[index], block)
 
 
 def _split(carry: Carry) -> dict[str, Any]:

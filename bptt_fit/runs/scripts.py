@@ -42,11 +42,27 @@ def find(target: str) -> Callable[..., Experiment]:
     return module.experiment
 
 
-def origin(experiment: Callable[..., Any]) -> tuple[Path | None, str]:
-    """The file that defines `experiment` (none in a notebook), and its name there."""
-    function = inspect.unwrap(experiment)
+def checked(experiment: Any) -> Callable[..., Experiment]:
+    """Refuse an `Experiment` in place of the function that returns it."""
+    if not callable(experiment):
+        raise TypeError(
+            f"pass the function that returns an Experiment, not {type(experiment).__name__}"
+        )
+    function: Callable[..., Experiment] = experiment
+    return function
+
+
+def unwrapped(experiment: Callable[..., Any]) -> Callable[..., Any]:
+    """The function under any decorators and `functools.partial`."""
+    function: Callable[..., Any] = inspect.unwrap(experiment)
     while isinstance(function, functools.partial):
         function = inspect.unwrap(function.func)
+    return function
+
+
+def origin(experiment: Callable[..., Any]) -> tuple[Path | None, str]:
+    """The file that defines `experiment` (none in a notebook), and its name there."""
+    function = unwrapped(experiment)
     file = getattr(function, "__globals__", {}).get("__file__")
     return Path(file) if file else None, getattr(function, "__name__", type(function).__name__)
 

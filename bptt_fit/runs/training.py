@@ -1,34 +1,28 @@
-"""The training loop."""
+"""`train`: find where a run stands, and take it from there."""
 
 import os
 import re
 import sys
 import uuid
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-from tqdm import tqdm
-
-from bptt_fit.checks import check_count
-from bptt_fit.diagnostics.verdicts import Verdict
-from bptt_fit.errors import InputError, StorageError
+from bptt_fit.checks import MAX_STEPS, check_count
+from bptt_fit.errors import InputError
 from bptt_fit.runs import provenance, scripts
-from bptt_fit.runs.course import Course
-from bptt_fit.runs.determined import describe, uncertainties
-from bptt_fit.runs.experiment import Experiment, dynamics_of
-from bptt_fit.runs.iteration import Stream, start, stream_key
-from bptt_fit.runs.picture import picture_path, save_picture
-from bptt_fit.runs.recorder import Recorder
+from bptt_fit.runs.experiment import Experiment
+from bptt_fit.runs.fitting import Request, fit
+from bptt_fit.runs.iteration import EXTRAS
 from bptt_fit.runs.settings import chosen, label, resolve
-from bptt_fit.runs.watch import Watch, raised
-from bptt_fit.store import Run, load
+from bptt_fit.store import Run, load, summary
 from bptt_fit.store.files import sole_writer
-from bptt_fit.types import Params
+from bptt_fit.store.header import Header
+from bptt_fit.store.picture import picture_path, save_picture
+from bptt_fit.store.reader import part_path
+from bptt_fit.store.writer import remove_parts
 
 
 def train(
@@ -38,12 +32,16 @@ def train(
     *,
     seed: int = 0,
     settings: Mapping[str, Any] | None = None,
+    record: Collection[str] = (),
+    trajectory: int | None = None,
+    allow_edits: bool = False,
     quiet: bool = False,
 ) -> Run:
     """Fit an experiment, check it, and store the run in one HDF5 file.
 
-    If `out` holds this run already, it goes on from its last stored iteration; one that is
-    finished and long enough is returned untouched. Any other file there is refused.
+    If `out` holds this run already, it goes on from its last committed iteration; one that is
+    finished and long enough is returned untouched. Any other file there is refused. Ctrl-C and
+    SIGTERM commit, and then raise `KeyboardInterrupt` and `SystemExit`.
 
     Args:
         experiment: a function that returns an `Experiment`. Its keyword arguments are the settings.
@@ -51,6 +49,10 @@ def train(
         out: the file; by default `runs/<experiment>_<settings chosen>_seed=<seed>.h5`.
         seed: the source of every random key.
         settings: JSON values for the settings that should not take their defaults.
+        record: what else to keep of each iteration: `"gradients"`, each window's before and after
+            clipping; `"snapshots"`, the first replica's particles.
+        trajectory: a stride in steps, at which to record a new replica at the final parameters.
+        allow_edits: go on with a stored run even though the experiment's code has changed.
         quiet: print no progress bar and no summary. Warnings are still raised.
 
     Raises:
@@ -58,21 +60,21 @@ def train(
         OSError: `out` cannot be read or written, or another process is writing it.
         RuntimeError: the fit cannot go on. Its iterations so far are saved.
     """
-    if not callable(experiment):
-        raise TypeError(
-            f"train takes the function that returns an Experiment, not {type(experiment).__name__}"
-        )
     seed = check_count("seed", seed)
-    values = resolve(experiment, settings or {})
-    name = provenance.name(experiment)
+    values = resolve(scripts.checked(experiment), settings or {})
     if out is None:
         out = Path("runs", f"{default_stem(experiment, values)}_seed={seed}.h5")
     built = scripts.build(experiment, values)
-    stop = check_count("iterations", built.iterations if iterations is None else iterations)
-    asked = Run(
-        path=Path(out).expanduser(),
+    request = Request(
+        check_count("iterations", built.iterations if iterations is None else iterations),
+        _extras(record),
+        None if trajectory is None else check_count("trajectory", trajectory, 1, MAX_STEPS),
+        quiet,
+    )
+    asked = Header(
+        path=Path(out).expanduser().absolute(),
         id=uuid.uuid4().hex,
-        experiment=name,
+        experiment=provenance.name(experiment),
         settings=values,
         seed=seed,
         provenance=[provenance.describe(experiment)],
@@ -80,29 +82,27 @@ def train(
     say = (lambda text: None) if quiet else partial(print, file=sys.stderr)
 
     # Looking needs no lock, so a finished run in a read-only folder is simply returned.
-    run = _stored(asked)
-    provenance.warn_if_edited(run, asked)
-    fitted = False
-    if not _complete(run, stop):
+    run, fitted = _stored(asked, request, allow_edits), False
+    if not run or not _complete(run, request) or part_path(run.path, run.id, 0).exists():
         with sole_writer(asked.path):
-            run = _stored(asked)
-            if fitted := not _complete(run, stop):
-                if run.iterations:
-                    say(f"Going on from iteration {run.iterations} of {run.path}")
-                _fit(built, _signed(run, asked), stop, quiet)
-                run = load(asked.path)
+            run = _stored(asked, request, allow_edits)
+            if fitted := not (run and _complete(run, request)):
+                if run and run.iterations:
+                    say(f"Going on from iteration {run.iterations} of {out}")
+                _go_on(built, asked, run if run and run.iterations else None, request)
+            remove_parts(run := load(asked.path))  # a writer may have been killed just before that
     if fitted:
-        say(f"Saved {run.iterations} iterations in {run.path}")
+        say(f"Saved {run.iterations} iterations in {out}")
     else:
-        say(f"{run.path} is already finished, with {run.iterations} iterations")
+        say(f"{out} is already finished, with {run.iterations} iterations")
     if run.iterations:
-        say(f"{run.advice[run['verdict'][-1]]}\n{describe(run)}")
+        say("\n  ".join([run.advice[str(run.read("verdict", -1))], *summary.parameters(run)]))
 
     try:
         if built.figure and (fitted or not picture_path(run).exists()):
             with sole_writer(run.path):
                 if save_picture(picture_path(run), f"run {run.id}", partial(built.figure, run)):
-                    say(f"Saved the picture in {picture_path(run)}")
+                    say(f"Saved the picture in {Path(out).with_suffix('.png')}")
     finally:
         if built.summary and not quiet:
             print(built.summary(run))
@@ -114,95 +114,51 @@ def default_stem(experiment: Callable[..., Experiment], values: Mapping[str, Any
     return re.sub(r"[^\w.-]", "", provenance.name(experiment)) + label(chosen(experiment, values))
 
 
-def _stored(asked: Run) -> Run:
-    """The run at `asked.path`, or `asked` if that path is free."""
+def _extras(record: Collection[str]) -> frozenset[str]:
+    names = frozenset([record] if isinstance(record, str) else record)
+    if not names <= EXTRAS.keys():
+        raise InputError(f"record takes any of {list(EXTRAS)}; got {record!r}")
+    return names
+
+
+def _stored(asked: Header, request: Request, allow_edits: bool) -> Run | None:
+    """The run at `asked.path`, if it holds anything to keep."""
     if not os.path.exists(asked.path):  # noqa: PTH110 (Path.exists raises on a name too long)
-        return asked
+        return None
     stored = load(asked.path)
+    if not stored.iterations and stored.status != "finished":
+        return None
     provenance.require_same(stored, asked)
+    if not allow_edits:
+        provenance.require_unedited(stored, asked)
+    if lacking := sorted(request.record - _recorded(stored)):
+        raise InputError(
+            f"{stored.path} was made without its {' and '.join(lacking)}, and they cannot be added "
+            "to past iterations. Leave them out, or choose another path (--out)"
+        )
     return stored
 
 
-def _complete(run: Run, stop: int) -> bool:
-    return run.status == "finished" and run.iterations >= stop
+def _recorded(run: Run) -> frozenset[str]:
+    return frozenset(extra for extra, name in EXTRAS.items() if name in run.history)
 
 
-def _signed(run: Run, asked: Run) -> Run:
-    """`run`, with this process added to its provenance."""
-    earlier = [] if run is asked else run.provenance
-    entry = asked.provenance[0] | {"first_iteration": run.iterations}
-    return replace(run, provenance=[*earlier, entry])
+def _stride(run: Run) -> int | None:
+    return int(run.read("trajectory/step", 1)) if "trajectory" in run else None
 
 
-def _fit(experiment: Experiment, run: Run, stop: int, quiet: bool) -> None:
-    """Take `run` to `stop` iterations and check it. Whatever happens, save what was done."""
-    course, carry = Course(experiment, run.seed), start(experiment, run.seed)
-    window = run["steps_per_window"][-1] if run.iterations and "scanned" in run else None
-    recorder = Recorder(run, carry, *course.shapes(carry, window))
-    course.replay(recorder.rows())
-    watch = Watch(run["rejected"] if run.iterations else [])
-    done, carry = recorder.position
-    try:
-        with _progress_bar(run, stop, quiet) as bar:
-            for index in range(done, stop):
-                carry, (row, verdict, reasons, cautions) = course.advance(carry, index)
-                if index == 0:
-                    recorder.run = replace(recorder.run, cautions=cautions)
-                watch.cautions(index, cautions, recorder.run.cautions)
-                recorder.run.advice[verdict.name] = verdict.advice
-                recorder.append(carry, row)
-                watch.step(index, row["rejected"], reasons)
-                watch.verdict(index, verdict)
-                if index == done:
-                    bar.unpause()  # compiling says nothing about the time left
-                bar.set_postfix_str(_status(row, verdict), refresh=False)
-                bar.update()
-        watch.require_progress()
-        dynamics = dynamics_of(experiment)
-        if dynamics and dynamics.cautions and stop:  # no step has seen the last update
-            final = raised(dynamics.cautions(carry.params))
-            watch.cautions(max(stop, done), final, recorder.run.cautions)
-        if experiment.evaluate and stop > done:
-            recorder.save("running")  # the check may be long, and may be killed
-        recorder.save(
-            "finished",
-            uncertainty=uncertainties(experiment.step, recorder.history(), carry.params),
-            evaluation=_evaluate(experiment, carry.params, run.seed),
+def _complete(run: Run, request: Request) -> bool:
+    long_enough = run.status == "finished" and run.iterations >= request.stop
+    return long_enough and request.stride in (None, _stride(run))
+
+
+def _go_on(experiment: Experiment, asked: Header, stored: Run | None, request: Request) -> None:
+    """Fit, with this process added to the provenance. A run keeps recording what it did."""
+    header = replace(asked, provenance=[])
+    if stored:
+        header = Header(**{field.name: getattr(stored, field.name) for field in fields(Header)})
+        request = request._replace(
+            record=_recorded(stored), stride=request.stride or _stride(stored)
         )
-    except StorageError:
-        raise
-    except BaseException as error:
-        # With nothing new there is nothing to keep, and a finished run stays finished.
-        if recorder.position[0] > done:
-            if isinstance(error, Exception):
-                recorder.save("failed", f"{type(error).__name__}: {error}")
-            else:
-                recorder.save("interrupted")
-            error.add_note(f"{recorder.run.iterations} iterations are saved in {run.path}")
-        raise
-
-
-def _evaluate(experiment: Experiment, params: Params, seed: int) -> Mapping[str, Any] | None:
-    if experiment.evaluate is None:
-        return None
-    arrays = experiment.evaluate(params, stream_key(seed, Stream.EVALUATION))
-    if not isinstance(arrays, Mapping):
-        raise InputError(f"evaluate must return a dict of arrays, not {type(arrays).__name__}")
-    return jax.tree.map(np.asarray, dict(arrays), is_leaf=lambda node: type(node) in (list, tuple))
-
-
-def _status(row: Mapping[str, Any], verdict: Verdict) -> str:
-    parts = [f"loss {row['mean_loss']:.4g}"] if "loss" in row else []
-    parts += [f"window {row['steps_per_window']}"] if "scanned" in row else []
-    return ", ".join([*parts, verdict.brief])
-
-
-def _progress_bar(run: Run, stop: int, quiet: bool) -> tqdm:
-    return tqdm(
-        desc=run.experiment,
-        initial=run.iterations,
-        total=stop,
-        disable=quiet or run.iterations >= stop,
-        mininterval=0.1 if sys.stderr.isatty() else 2.0,  # a log keeps every update
-        dynamic_ncols=True,
-    )
+    entry = asked.provenance[0] | {"first_iteration": header.iterations}
+    fit(experiment, replace(header, provenance=[*header.provenance, entry]), stored, request)

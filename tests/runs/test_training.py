@@ -69,7 +69,7 @@ def fail_at(monkeypatch, index, error):
     append = recorder.Recorder.append
 
     def failing(self, *arguments):
-        if self.position[0] == index:
+        if self.iterations == index:
             raise error
         append(self, *arguments)
 

@@ -30,7 +30,9 @@ def scans(mean, noise):
         steps = np.unique(np.maximum(longest // 2 ** np.arange(8), 1))
         normals = np.random.default_rng(0).normal(size=(64, 1))
         with np.errstate(over="ignore"):
-            return Scan(steps, np.array([mean(n) + noise(n) * normals for n in steps * 1.0]))
+            return Scan(
+                steps, np.array([mean(n) + noise(n) * normals for n in steps * 1.0]), np.arange(64)
+            )
 
     return scan
 
@@ -103,6 +105,19 @@ def test_the_window_follows_the_parameters_and_a_resumed_run_chooses_the_same(tm
         assert_array_equal(parts[path], whole[path], err_msg=path)
 
 
+def test_state_points_choose_only_the_windows_that_are_automatic():
+    counts = {"windows": 2, "steps_per_window": 7}
+    fixed, sampled = (
+        make(trap(), square, **counts) for make in (bf.truncated_bptt, bf.reweighting)
+    )
+    joint = bf.state_points({"a": fixed.replace(steps_per_window="auto"), "b": fixed, "c": sampled})
+    assert joint.steps_per_window == "auto" and joint.tame
+    scanning = joint.replace(steps_per_window=8, halvings=3, windows=1)
+    assert [part.steps_per_window for part in scanning.simulations.values()] == [8, 7, 7]
+    states = jax.eval_shape(lambda: replicas(joint.dynamics, {"k": 1.0}, 4))
+    assert jax.eval_shape(scanning, {"k": 1.0}, states, None)[0].shorter["k"].shape == (3, 4, 1)
+
+
 def test_an_automatic_window_outside_train_is_explained():
     simulation = bf.truncated_bptt(trap(), square, windows=1, steps_per_window="auto")
     with pytest.raises(ValueError, match=r"chosen by bf\.train"):
@@ -116,11 +131,13 @@ import optax
 import bptt_fit as bf
 from tests.systems import square, trap
 
-def experiment(full=False):
+def experiment(timed=False):
     system, optimizer = trap(0.01), optax.sgd(0.1)
     simulation = bf.truncated_bptt(system, square, windows=4, steps_per_window=5, burn_in=100)
-    if full:
-        simulation = bf.full_bptt(system, square, steps=10)
+    if timed:
+        now = lambda params, state, origin: state.x**2
+        loss = bf.ensemble_loss(now, lambda params, means: means[1], time_resolved=True)
+        simulation = bf.truncated_bptt(system, loss, windows=2, steps_per_window=10)
     step = bf.fit_bptt(simulation, optimizer.update)
     return bf.Experiment(step, {"k": 2.0}, optimizer.init, system.init, replicas=256)
 """
@@ -145,9 +162,10 @@ def test_diagnose_traces_the_traps_closed_form(against):
 def test_the_command_shows_a_biased_gradient_and_overwrites_nothing(tmp_path, capsys):
     script, picture = tmp_path / "trap.py", tmp_path / "new" / "trap.png"
     script.write_text(SCRIPT)
-    command = ["diagnose", str(script), "--set", "full=true", "--out"]
+    command = ["diagnose", str(script), "--set", "timed=true", "--out"]
     assert cli.main([*command, str(picture)]) == 0
-    assert "is biased, but leads downhill" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "is biased, but leads downhill" in printed and "window" not in printed
     assert picture.read_bytes().startswith(b"\x89PNG")
     assert cli.main([*command, str(script)]) == 0
     assert "is not a picture of this diagnosis" in capsys.readouterr().err

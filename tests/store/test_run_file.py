@@ -1,6 +1,5 @@
 import errno
 import os
-from dataclasses import replace
 
 import h5py
 import ml_dtypes
@@ -12,14 +11,15 @@ from hypothesis import strategies as st
 import bptt_fit as bf
 from bptt_fit.store import tree
 from bptt_fit.store.files import sole_writer
-from bptt_fit.store.run import FORMAT_VERSION, Run, save
+from bptt_fit.store.header import FORMAT_VERSION, Header
+from bptt_fit.store.writer import Writer
 
 
 def stored(path, data, **header):
     header = {"id": "0", "experiment": "toy", "settings": {}, "seed": 0} | header
-    run = Run(path=path, _data=data, **header)
-    save(run)
-    return run
+    header = Header(path=path, **header)
+    Writer(header, {}).commit(header, data)
+    return bf.load(path)
 
 
 def spelled(node):
@@ -110,20 +110,20 @@ def test_load_says_why_a_path_is_no_run(tmp_path):
     with pytest.raises(OSError, match=f"format version {FORMAT_VERSION + 1}.*upgrade"):
         bf.load(path)
     path.write_bytes(path.read_bytes()[:3000])
-    with pytest.raises(OSError, match="not a readable"):
+    with pytest.raises(OSError, match=r"not a readable.*cut short"):
         bf.load(path)
 
 
-def test_a_full_disk_leaves_the_last_save(tmp_path, monkeypatch):
-    run = stored(tmp_path / "run.h5", {"loss": np.zeros(1)}, iterations=1)
+def test_a_failure_to_sync_leaves_the_last_save(tmp_path, monkeypatch):
+    run = stored(tmp_path / "run.h5", {"loss": np.zeros(1)})
 
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match=r"No space left.*intact"):
-        save(replace(run, iterations=2))
-    assert bf.load(run.path).iterations == 1
+        stored(run.path, {"loss": np.ones(1)})
+    assert bf.load(run.path)["loss"] == 0
     assert list(tmp_path.iterdir()) == [run.path]
 
 

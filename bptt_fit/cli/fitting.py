@@ -1,59 +1,24 @@
-"""The `bptt-fit` command. JAX is imported only once there is something to run."""
+"""`run` and `diagnose`, the commands that take an experiment."""
 
 import argparse
 import inspect
 import os
 import sys
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
-from tqdm import tqdm
-
-from bptt_fit import __version__
 from bptt_fit.cache import cache_root
-from bptt_fit.errors import Error, InputError
+from bptt_fit.errors import InputError
 
 _Action: TypeAlias = Callable[[argparse.Namespace, Any, dict[str, Any]], None]
 """What a command does with its arguments, the experiment and the settings given."""
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. The status is 2 for wrong input, 130 after Ctrl-C, 1 for other failures."""
-    parser = _parser()
-    arguments, unknown = parser.parse_known_args(argv)
-    if unknown:
-        parser.error(f"{unknown[0]} is no argument here. Give a setting as --set NAME=VALUE")
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            arguments.command(arguments)
-    except Error as error:
-        _say(f"error: {error}", *getattr(error, "__notes__", ()))
-        return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt as error:
-        notes = getattr(error, "__notes__", ())
-        _say("interrupted", *notes, *["The same command goes on from there"] * bool(notes))
-        return 130
-    return 0
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        _say(f"error: {message}", f"See `{self.prog} --help`")
-        self.exit(2)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="bptt-fit", description="Fit a simulation's parameters by backpropagating through it."
-    )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
+def add_commands(commands: Any) -> None:
+    """Add them to argparse's subparsers."""
     add = _experiment_command(
         commands,
         "run",
@@ -63,6 +28,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--iterations", type=int, metavar="N", help="where to stop (default: the experiment's own)")
     add("--out", metavar="FILE", help="default: runs/NAME_SETTINGS_seed=N.h5")
+    add(
+        "--record",
+        action="append",
+        default=[],
+        choices=["gradients", "snapshots"],
+        help="also keep these of each iteration; may be repeated",
+    )
+    add(
+        "--trajectory",
+        type=int,
+        metavar="STRIDE",
+        help="record a replica under the final parameters, every STRIDE steps",
+    )
+    add("--allow-edits", action="store_true", help="go on with the run though its code has changed")
 
     add = _experiment_command(
         commands,
@@ -79,7 +58,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--at", metavar="RUN", help="take this run's settings and final parameters")
     add("--out", metavar="FILE", help="the picture (default: runs/NAME_SETTINGS_diagnosis.png)")
-    return parser
 
 
 def _experiment_command(
@@ -133,19 +111,25 @@ def _with_experiment(action: _Action, arguments: argparse.Namespace) -> None:
 def _run(arguments: argparse.Namespace, experiment: Any, given: dict[str, Any]) -> None:
     from bptt_fit.runs import train
 
-    train(experiment, arguments.iterations, arguments.out, seed=arguments.seed, settings=given)
+    train(
+        experiment,
+        arguments.iterations,
+        arguments.out,
+        seed=arguments.seed,
+        settings=given,
+        record=arguments.record,
+        trajectory=arguments.trajectory,
+        allow_edits=arguments.allow_edits,
+    )
 
 
 def _diagnose(arguments: argparse.Namespace, experiment: Any, given: dict[str, Any]) -> None:
-    from bptt_fit.runs import diagnose, picture, settings, training
-    from bptt_fit.store import files, load
+    from bptt_fit.runs import diagnose, settings, training
+    from bptt_fit.store import files, load, picture
 
     params = None
     if arguments.at:
-        try:
-            run = load(arguments.at)
-        except FileNotFoundError as error:
-            raise InputError(str(error)) from None
+        run = load(arguments.at)
         params, given = run.params, run.settings | given
     stem = training.default_stem(experiment, settings.resolve(experiment, given))
     path = Path(arguments.out or f"runs/{stem}_diagnosis.png").expanduser()
@@ -181,9 +165,3 @@ def _keep_compiled_code() -> None:
             folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(folder))
-
-
-def _say(*sentences: str) -> None:
-    """Print one line, clear of the progress bar."""
-    line = ". ".join(sentence.rstrip(".") for sentence in sentences)
-    tqdm.write(f"bptt-fit: {' '.join(map(str.strip, line.splitlines()))}", file=sys.stderr)

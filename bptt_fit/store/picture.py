@@ -7,11 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bptt_fit.store import Run
+from bptt_fit.errors import InputError
 from bptt_fit.store.files import publish
+from bptt_fit.store.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+# Where each format has room for a picture to say what it is of.
+_MARK_FIELDS = {"png": "Comment", "pdf": "Subject", "svg": "Description"}
 
 
 def picture_path(run: Run) -> Path:
@@ -29,8 +33,10 @@ def save_picture(path: Path, subject: str, draw: Callable[[], "Figure"]) -> bool
             stacklevel=3,
         )
         return False
+    if (kind := path.suffix.lower()[1:]) not in _MARK_FIELDS:
+        raise InputError(f"{path} must end in .png, .pdf or .svg, which gives its format")
     figure, image = draw(), io.BytesIO()
-    figure.savefig(image, format="png", metadata={"Comment": mark})
+    figure.savefig(image, format=kind, metadata={_MARK_FIELDS[kind]: mark})
     if figure.canvas.manager is not None:  # pyplot made it, and keeps it until it is closed
         import matplotlib.pyplot as plt
 

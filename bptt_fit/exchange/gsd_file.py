@@ -1,0 +1,60 @@
+"""GSD files in HOOMD's schema, through the `gsd` package."""
+
+from pathlib import Path
+
+import gsd.hoomd
+import numpy as np
+
+from bptt_fit.exchange.frames import Frames, check_size, from_file, in_3d, quaternions
+
+
+def write(path: Path, frames: Frames) -> None:
+    """The box is centred on the origin. Images count the crossings, so nothing is shifted."""
+    types = [f"{kind + 1}" for kind in range(frames.kind.max() + 1)]
+    turns = quaternions(frames)
+    with gsd.hoomd.open(path, "w") as file:
+        for index, (position, box) in enumerate(zip(frames.position, frames.box, strict=True)):
+            images = np.floor(position / box + 0.5)
+            edge = np.nextafter(np.float32(box / 2), np.float32(0))
+            frame = gsd.hoomd.Frame()
+            frame.configuration.step = frames.step[index]
+            frame.configuration.dimensions = frames.dimension
+            frame.configuration.box = [*in_3d(box), 0, 0, 0]
+            particles = frame.particles
+            particles.N, particles.types, particles.typeid = len(position), types, frames.kind
+            particles.position = in_3d(np.clip(position - images * box, -edge, edge))
+            particles.image = in_3d(images)
+            particles.orientation = None if turns is None else turns[index]
+            if frames.semi_axes is not None:
+                particles.type_shapes = [_shape(*frames.semi_axes.tolist())] * len(types)
+            frame.log["time"] = np.array([frames.time[index]], float)
+            file.append(frame)
+
+
+def read(path: Path, index: slice) -> Frames:
+    with gsd.hoomd.open(path) as file:
+        numbers = range(len(file))[index]
+        check_size(len(numbers), file[0].particles.N if numbers else 0)
+        found = [file[number] for number in numbers]
+        oriented = any(file.file.chunk_exists(k, "particles/orientation") for k in (0, *numbers))
+    cells = [_cell(*frame.configuration.box) for frame in found]
+    steps = [frame.configuration.step for frame in found]
+    return from_file(
+        [f.particles.position + f.particles.image @ c for f, c in zip(found, cells, strict=True)],
+        cells,
+        [frame.particles.orientation for frame in found] if oriented else None,
+        found[0].particles.typeid if found else [],
+        steps,
+        [frame.log.get("time", [frame.configuration.step])[0] for frame in found],
+        int(found[0].configuration.dimensions) if found else 3,
+    )
+
+
+def _shape(a: float, b: float, c: float) -> dict[str, object]:
+    if a == b == c:
+        return {"type": "Sphere", "diameter": 2 * a}
+    return {"type": "Ellipsoid", "a": a, "b": b, "c": c}
+
+
+def _cell(x: float, y: float, z: float, xy: float, xz: float, yz: float) -> np.ndarray:
+    return np.array([[x, 0, 0], [xy * y, y, 0], [xz * z, yz * z, z]], float)

@@ -1,0 +1,42 @@
+"""A fitted pair potential as a file for LAMMPS's `pair_style table`."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+
+from bptt_fit.errors import InputError
+from bptt_fit.store import Run
+
+# No pair gets so far up a core, and LAMMPS's splines ring where a table is steeper still.
+_HIGHEST = 1e6  # kT
+
+
+def write(path: Path, run: Run) -> None:
+    """A section `PAIR_i_j` for each pair of species, in the run's units and unshifted."""
+    if "model/potential" not in run:
+        raise InputError(
+            f"{run.path} has no table of a pair potential. Only a finished run has one, and only "
+            "for md.pair terms with no oriented term among them and at most 32 kinds of particle"
+        )
+    table = run["model/potential"]
+    r, energy, force = (table[name].astype(float) for name in ("r", "energy", "force"))
+    kinds = list(itertools.combinations_with_replacement(range(len(energy)), 2))
+    limit = _HIGHEST * (float(run["model/kT"]) or 1)
+    lines = [
+        "# A pair potential from bptt_fit. The columns are index, r, energy and force. Use it as",
+        f"#   pair_style table spline {len(r)}",
+        *(
+            f"#   pair_coeff {i + 1} {j + 1} FILE PAIR_{i + 1}_{j + 1} {r[-1]:.9g}"
+            for i, j in kinds
+        ),
+    ]
+    for i, j in kinds:
+        usable = (abs(energy[i, j]) < limit) & np.isfinite(force[i, j])
+        first = np.flatnonzero(np.append(True, ~usable))[-1]
+        if (count := len(r) - first) < 2:
+            raise InputError(f"the potential in {run.path} is not finite near its cutoff")
+        lines += ["", f"PAIR_{i + 1}_{j + 1}", f"N {count} R {r[first]:.9g} {r[-1]:.9g}", ""]
+        rows = zip(r[first:], energy[i, j, first:], force[i, j, first:], strict=True)
+        lines += [f"{k} {x:.9g} {u:.12g} {f:.12g}" for k, (x, u, f) in enumerate(rows, 1)]
+    path.write_text("\n".join(lines) + "\n", encoding="ascii")

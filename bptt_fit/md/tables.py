@@ -1,0 +1,97 @@
+"""An interaction at given parameters as plain arrays, so that plots and exports need no script."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bptt_fit.md import rotation
+from bptt_fit.md.terms import Term
+from bptt_fit.types import Params
+
+MAX_KINDS = 32
+_DISTANCES = 2000
+_LATITUDES, _LONGITUDES, _TWISTS, _CONTACTS = 37, 73, 8, 40
+
+# A table is made once, so optimising its program would cost more than it saves.
+_QUICK_BUILD = {"xla_backend_optimization_level": 1}
+
+
+def describe(terms: tuple[Term, ...], params: Params, n: int, dimension: int) -> dict[str, Any]:
+    """The arrays under `model/` in docs/format.md that follow from the pair terms."""
+    pairs = [term for term in terms if term.kind == "pair"]
+    data = [term.per_particle for term in pairs]
+    columns = [np.reshape(leaf, (n, -1)) for leaf in jax.tree.leaves(data)]
+    rows = np.column_stack([np.zeros(n), *columns])
+    _, first, kind = np.unique(rows, return_index=True, return_inverse=True, axis=0)
+    if not pairs or len(first) > MAX_KINDS:
+        return {}
+    kinds = jax.tree.map(lambda leaf: jnp.asarray(leaf)[first], data)
+    table = _pattern if any(term.oriented for term in pairs) else _potential
+    tabulate = jax.jit(partial(table, pairs, len(first), dimension), compiler_options=_QUICK_BUILD)
+    return {"kind": kind.ravel(), **tabulate(params, kinds)}
+
+
+def _energy(pairs: list[Term], params: Params, dr: jax.Array, frames: Any, sides: Any) -> jax.Array:
+    """One pair's. `sides` holds each particle's data for every term."""
+    square = dr @ dr
+    terms = zip(pairs, *sides, strict=True)
+    values = (
+        jnp.where(square < (term.cutoff or 0) ** 2, term.call(params, dr, frames, data), 0)
+        for term, *data in terms
+    )
+    return jnp.asarray(sum(values), float)
+
+
+def _of_kind(kinds: Any, index: jax.Array) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], kinds)
+
+
+def _reach(pairs: list[Term]) -> float:
+    """Just inside the longest cutoff."""
+    return max(term.cutoff or 0 for term in pairs) * (
+        1 - 8 * float(jnp.finfo(jnp.zeros(()).dtype).eps)
+    )
+
+
+def _potential(pairs: list[Term], count: int, dimension: int, params: Params, kinds: Any) -> Any:
+    def energy(r: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+        sides = _of_kind(kinds, i), _of_kind(kinds, j)
+        return _energy(pairs, params, r * jnp.eye(dimension)[0], [None, None], sides)
+
+    cutoff, index = max(term.cutoff or 0 for term in pairs), jnp.arange(count)
+    r = np.arange(1, _DISTANCES + 1) * (cutoff / _DISTANCES)
+    both = jnp.vectorize(jax.value_and_grad(energy))
+    value, slope = both(jnp.minimum(r, _reach(pairs)), index[:, None, None], index[:, None])
+    return {"potential": {"r": r, "energy": value, "force": -slope}}
+
+
+def _pattern(pairs: list[Term], count: int, dimension: int, params: Params, kinds: Any) -> Any:
+    """The lowest energy of two like particles that turn the same spot towards each other."""
+    longitude = np.linspace(-np.pi, np.pi, _LONGITUDES)
+    latitude = np.linspace(-np.pi / 2, np.pi / 2, _LATITUDES) if dimension == 3 else np.zeros(1)
+    twists = np.arange(_TWISTS if dimension == 3 else 1) * np.pi / _TWISTS
+    distances = jnp.linspace(0.2, 1, _CONTACTS) * _reach(pairs)
+
+    def energy(k: Any, up: Any, around: Any, twist: Any, r: Any) -> jax.Array:
+        level = jnp.stack([jnp.cos(around), jnp.sin(around), 0])
+        east, pole = jnp.stack([-level[1], level[0], 0]), jnp.eye(3)[2]
+        direction = jnp.cos(up) * level + jnp.sin(up) * pole
+        # Half a turn about any axis across the bond brings the same spot round to face it.
+        north = jnp.cos(up) * pole - jnp.sin(up) * level
+        axis = jnp.cos(twist) * north + jnp.sin(twist) * east
+        turned = rotation.frame(jnp.concatenate([jnp.zeros(1), axis]))[:dimension, :dimension]
+        frames, sides = [jnp.eye(dimension), turned], [_of_kind(kinds, k)] * 2
+        return _energy(pairs, params, r * direction[:dimension], frames, sides)
+
+    def ring(place: tuple[jax.Array, jax.Array]) -> jax.Array:
+        grid = jnp.vectorize(partial(energy, *place))(
+            longitude[:, None, None], twists[:, None], distances
+        )
+        return jnp.nanmin(grid, (1, 2))
+
+    places = jnp.arange(count).repeat(len(latitude)), jnp.tile(latitude, count)
+    lowest = jax.lax.map(ring, places).reshape(count, len(latitude), len(longitude))
+    return {"pattern": {"latitude": latitude, "longitude": longitude, "energy": lowest}}

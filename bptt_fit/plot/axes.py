@@ -1,0 +1,36 @@
+"""What the plots share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from bptt_fit.errors import InputError
+from bptt_fit.store import Run
+
+MOST_LABELS = 10
+
+
+def or_new(ax: Axes | None) -> Axes:
+    """`ax`, or those of a new figure."""
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(layout="constrained")[1]
+
+
+def require(run: Run, path: str, reason: str) -> None:
+    """Refuse to plot what `run` does not hold."""
+    if not isinstance(run, Run):
+        raise TypeError(f"a plot takes a run, such as bf.load(path); got a {type(run).__name__}")
+    if path not in run:
+        raise InputError(f"{run.path} has no {path}: {reason}")
+
+
+def legend(ax: Axes, lines: Sequence[Any], labels: Sequence[str]) -> None:
+    """A legend whose labels stay text, even with a `$` or a leading underscore."""
+    if 0 < len(lines) <= MOST_LABELS:
+        box = ax.legend(lines, ["-"] * len(lines), fontsize="small", ncols=1 + (len(lines) > 5))
+        for text, label in zip(box.get_texts(), labels, strict=True):
+            text.set(text=label, parse_math=False, usetex=False)

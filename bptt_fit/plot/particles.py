@@ -1,0 +1,161 @@
+"""Plots of the particles that a run has stored."""
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.animation import FuncAnimation
+from matplotlib.axes import Axes
+from matplotlib.collections import EllipseCollection
+from scipy.spatial import KDTree
+from scipy.spatial.transform import Rotation
+
+from bptt_fit.errors import InputError
+from bptt_fit.exchange.frames import Frames, in_3d, of_run, quaternions
+from bptt_fit.plot.axes import or_new, require
+from bptt_fit.store import Run
+
+_BINS = 100
+_MOST_NEIGHBOURS = 2000  # within the range of g(r)
+_MOST_PAIRS = 10**8
+_MOST_PICTURES = 200  # of an animation; a longer trajectory is thinned
+_DOT = 0.22  # of a particle's size
+
+
+def snapshot(
+    run: Run, ax: Axes | None = None, *, frame: int = -1, source: str | None = None
+) -> Axes:
+    """One frame, seen along z, with the box shifted so that a cluster lies in its middle.
+
+    Nearer particles are lighter. A dot marks an oriented body's z axis, in 2D its x axis.
+
+    Args:
+        run: the run.
+        ax: where to draw.
+        frame: which one; by default the last.
+        source: `"trajectory"`, `"snapshot"` or `"evaluation"`; by default the first that there is.
+    """
+    require(run, "params", "it is no fit")
+    frames = of_run(run, source, slice(frame, frame + 1 or None))
+    ax = or_new(ax)
+    _draw(ax, frames, 0, _centre(frames))
+    return ax
+
+
+def animation(run: Run, ax: Axes | None = None, *, source: str | None = None) -> FuncAnimation:
+    """The frames in turn, each drawn as by `snapshot`.
+
+    Unlike the other plots it returns the animation, which must be kept: show it in a notebook with
+    `IPython.display.HTML(animation.to_jshtml())`, or call `animation.save("assembly.gif")`.
+    """
+    require(run, "params", "it is no fit")
+    count = len(of_run(run, source))
+    stride = math.ceil(count / _MOST_PICTURES)
+    frames = of_run(run, source, slice((count - 1) % stride, None, stride))
+    axes, centre = or_new(ax), _centre(frames)
+
+    def draw(index: int) -> list[Any]:
+        for collection in list(axes.collections):
+            collection.remove()
+        _draw(axes, frames, index, centre)
+        axes.set_title(f"frame at {frames.time[index]:.4g}")
+        return []
+
+    return FuncAnimation(axes.figure, draw, len(frames), interval=100)  # type: ignore[arg-type]
+
+
+def radial_distribution(
+    run: Run,
+    ax: Axes | None = None,
+    *,
+    target: tuple[Any, Any] | None = None,
+    source: str | None = None,
+) -> Axes:
+    """g(r) of the stored frames, against its target.
+
+    Pairs are normalised by N²/2V. A trajectory's first half is left out, as it starts from a gas.
+
+    Args:
+        run: the run.
+        ax: where to draw.
+        target: `(r, g)`, as `read_curve` gives. By default `evaluation/target_r` and
+            `evaluation/target_g`, if the run has them.
+        source: as for `snapshot`, but by default the check's frames come first.
+    """
+    require(run, "params", "it is no fit")
+    if target is None and "evaluation/target_g" in run and "evaluation/target_r" in run:
+        target = run["evaluation/target_r"], run["evaluation/target_g"]
+    source = source or ("evaluation" if "evaluation/position" in run else None)
+    frames = of_run(run, source)
+    n, dimension = frames.position.shape[1:]
+    ball = np.pi * (1 if dimension == 2 else 4 / 3)
+    reach = min(
+        frames.box.min() / 2,
+        (_MOST_NEIGHBOURS / n * frames.box[0].prod() / ball) ** (1 / dimension),
+    )
+    reach = reach if target is None else min(reach, np.max(target[0]))
+    edges, counts = np.linspace(0, reach, _BINS + 1), np.zeros(_BINS)
+    used = np.arange(0 if source == "evaluation" else len(frames) // 2, len(frames))
+    used = used[:: math.ceil(len(used) * n * min(n, _MOST_NEIGHBOURS) / _MOST_PAIRS)]
+    for position, box in zip(_finite(frames)[used], frames.box[used].astype(float), strict=True):
+        tree = KDTree(position % box % box, boxsize=box)  # rounding can make the first equal box
+        counts += np.diff(tree.count_neighbors(tree, edges)) * box.prod() / n**2
+    ax = or_new(ax)
+    ax.plot(
+        (edges[1:] + edges[:-1]) / 2,
+        counts / len(used) / np.diff(ball * edges**dimension),
+        label="fitted",
+    )
+    if target is not None:
+        ax.plot(*target, "k--", linewidth=1, label="target")
+        ax.legend()
+    ax.set(xlabel="r", ylabel="g(r)", xlim=(0, reach))
+    return ax
+
+
+def _finite(frames: Frames) -> np.ndarray:
+    if not np.isfinite(frames.position).all():
+        raise InputError("these frames hold NaN: choose another frame or source")
+    return frames.position.astype(float)
+
+
+def _centre(frames: Frames) -> np.ndarray:
+    """Of the last frame, in boxes: the circular mean, which a periodic boundary does not upset."""
+    phases = np.exp(2j * np.pi * _finite(frames)[-1] / frames.box[-1])
+    return np.asarray(np.angle(phases.mean(0)) / (2 * np.pi))
+
+
+def _draw(ax: Axes, frames: Frames, index: int, centre: np.ndarray) -> None:
+    box, turns, axes = frames.box[index], quaternions(frames), frames.semi_axes
+    assert axes is not None
+    scaled = in_3d((frames.position[index] / box - centre + 0.5) % 1, 1)
+    place = scaled * in_3d(box)
+    colours = colormaps["tab10"](frames.kind % 10)[:, :3]
+    colours = (0.35 + 0.65 * colours) * (0.45 + 0.55 * scaled[:, 2:])
+    bodies = np.broadcast_to(np.diag(axes), (len(place), 3, 3))
+    if turns is not None:
+        bodies = Rotation.from_quat(np.roll(turns[index], -1, -1)).as_matrix() * axes
+        dots = place + bodies[..., 2 if frames.dimension == 3 else 0] * (1 - _DOT)
+        # A dot lies just over its body if it faces the viewer, and else is hidden under it.
+        dots[:, 2] = place[:, 2] + np.where(dots[:, 2] >= place[:, 2], 1e-9, -1e-9)
+        place, colours = np.concatenate([place, dots]), np.concatenate([colours, 0.3 * colours])
+        bodies = np.concatenate(
+            [bodies, np.broadcast_to(_DOT * axes.min() * np.eye(3), bodies.shape)]
+        )
+    order = np.argsort(place[:, 2], kind="stable")
+    # An ellipsoid's outline is the ellipse of its first two rows.
+    directions, radii, _ = np.linalg.svd(bodies[order, :2])
+    outlines = EllipseCollection(
+        2 * radii[:, 0],
+        2 * radii[:, 1],
+        np.degrees(np.arctan2(directions[:, 1, 0], directions[:, 0, 0])),
+        units="xy",
+        offsets=place[order, :2],
+        offset_transform=ax.transData,
+        facecolors=colours[order],
+        edgecolors="0.15",
+        linewidths=0.5,
+    )
+    ax.add_collection(outlines)
+    ax.set(xlim=(0, box[0]), ylim=(0, box[1]), aspect="equal", xlabel="x", ylabel="y")

@@ -1,0 +1,68 @@
+"""What is added to a run when its iterations are done."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from bptt_fit.diagnostics.uncertainty import uncertainty
+from bptt_fit.diagnostics.vectors import flatten, unflatten
+from bptt_fit.errors import InputError
+from bptt_fit.pipeline.bounds import resolve
+from bptt_fit.runs.experiment import Experiment, dynamics_of
+from bptt_fit.runs.iteration import Stream, stream_key
+from bptt_fit.runs.plain import to_plain
+from bptt_fit.runs.trajectories import trajectory
+from bptt_fit.store import Run
+from bptt_fit.types import Params, PyTree
+
+_MOST_REGRESSED = 2**22  # numbers; a longer history is thinned
+_LEAST_REGRESSED = 64  # iterations
+
+
+def bounds(experiment: Experiment, params: Params) -> dict[str, Params]:
+    """The step's bounds, with the parameters' shapes."""
+    given = (getattr(experiment.step, f"{side}_bounds", None) for side in ("lower", "upper"))
+    return dict(zip(("lower", "upper"), resolve(params, *given), strict=True))
+
+
+def closing(experiment: Experiment, run: Run, params: Params, stride: int | None) -> PyTree:
+    """The trees that only a finished run has, by name; None for those that this one lacks."""
+    dynamics, path = dynamics_of(experiment), None
+    if stride:
+        known = run.iterations and "steps_per_window" in run
+        window = int(run.read("steps_per_window", -1)) if known else None
+        key = stream_key(run.seed, Stream.TRAJECTORY)
+        path = trajectory(experiment, params, key, stride, window)
+    return {
+        "uncertainty": _uncertainties(experiment, run, params),
+        "model": dynamics.describe(params) if dynamics and dynamics.describe else None,
+        "trajectory": path,
+        "evaluation": _evaluate(experiment, params, run.seed),
+    }
+
+
+def _uncertainties(experiment: Experiment, run: Run, params: Params) -> PyTree:
+    """Like the stored parameters: infinite where the run cannot tell, and NaN at a bound."""
+    final = flatten(like := to_plain(params))
+    most = max(_LEAST_REGRESSED, _MOST_REGRESSED // max(1, len(final)))
+    some = slice(None, None, max(1, math.ceil(run.iterations / most)))
+    taken = ~run.read("rejected", some)
+    path, grads = (flatten(run.read(name, some), 1)[taken] for name in ("params", "free_grad"))
+    sides = to_plain(bounds(experiment, params)).values()
+    free = np.all([final != flatten(side) for side in sides], 0)
+    errors = np.full(len(final), np.nan)
+    tied = bool(getattr(experiment.step, "hooks", ()))
+    errors[free] = uncertainty(path[:, free], grads[:, free], final[free], tied)
+    return unflatten(errors, like)
+
+
+def _evaluate(experiment: Experiment, params: Params, seed: int) -> Mapping[str, Any] | None:
+    if experiment.evaluate is None:
+        return None
+    arrays = experiment.evaluate(params, stream_key(seed, Stream.EVALUATION))
+    if not isinstance(arrays, Mapping):
+        raise InputError(f"evaluate must return a dict of arrays, not {type(arrays).__name__}")
+    return jax.tree.map(np.asarray, dict(arrays), is_leaf=lambda node: type(node) in (list, tuple))

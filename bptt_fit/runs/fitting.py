@@ -1,0 +1,116 @@
+"""The training loop."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+from tqdm import tqdm
+
+from bptt_fit.diagnostics.verdicts import Verdict
+from bptt_fit.errors import StorageError
+from bptt_fit.runs.closing import bounds, closing
+from bptt_fit.runs.course import REPLAYED, Course
+from bptt_fit.runs.experiment import Experiment, dynamics_of
+from bptt_fit.runs.iteration import start
+from bptt_fit.runs.recorder import Recorder, stored_rows
+from bptt_fit.runs.signals import Signals
+from bptt_fit.runs.trajectories import trajectory
+from bptt_fit.runs.watch import MAX_REJECTED, Watch, raised
+from bptt_fit.store import Run, load
+from bptt_fit.store.header import Header
+
+
+class Request(NamedTuple):
+    """What `train` was asked for, besides the run's identity."""
+
+    stop: int
+    record: frozenset[str]
+    stride: int | None
+    quiet: bool
+
+
+def fit(experiment: Experiment, header: Header, stored: Run | None, request: Request) -> None:
+    """Take a run to its stop and finish it. Whatever happens, commit what was done.
+
+    The last of `header.provenance` is this process's.
+    """
+    course, carry = Course(experiment, header.seed, request.record), start(experiment, header.seed)
+    if stored:
+        course.replay(stored_rows(stored, REPLAYED))
+    shapes = course.shapes(carry)
+    if request.stride:  # refuse now what could not be recorded at the end
+        key, stride = jax.random.key(0), request.stride
+        jax.eval_shape(
+            lambda p: trajectory(experiment, p, key, stride, course.window), carry.params
+        )
+    header.provenance[-1]["backend"] = course.backend(carry)
+    recorder = Recorder(header, stored, carry, shapes, {"bounds": bounds(experiment, carry.params)})
+    watch = Watch(stored.read("rejected", slice(-MAX_REJECTED, None)) if stored else [])
+
+    with Signals() as signals:
+        # With nothing new there is nothing to keep, and a finished run stays finished.
+        untouched = lambda: stored and recorder.iterations == stored.iterations
+        try:
+            if not stored:
+                recorder.commit("running")
+            _iterate(course, recorder, watch, signals, request)
+            params, dynamics = recorder.carry.params, dynamics_of(experiment)
+            if dynamics and dynamics.cautions and request.stop:  # no step has seen the last update
+                final = raised(dynamics.cautions(params))
+                watch.cautions(recorder.iterations, final, recorder.header.cautions)
+            if not untouched():
+                recorder.commit("running")  # the check may be long, and may be killed
+            last = closing(experiment, load(header.path), params, request.stride)
+        except StorageError:
+            raise
+        except BaseException as error:
+            signals.hold()
+            if not untouched():
+                if isinstance(error, Exception):
+                    recorder.commit("failed", f"{type(error).__name__}: {error}")
+                else:
+                    recorder.commit("interrupted")
+                error.add_note(f"{recorder.iterations} iterations are saved in {header.path}")
+            raise
+        recorder.finish(last)
+
+
+def _iterate(
+    course: Course, recorder: Recorder, watch: Watch, signals: Signals, request: Request
+) -> None:
+    done = recorder.iterations
+    with _progress_bar(recorder.header.experiment, done, request) as bar:
+        for index in range(done, request.stop):
+            carry, (row, verdict, reasons, cautions) = course.advance(recorder.carry, index)
+            if index == 0:
+                recorder.header = replace(recorder.header, cautions=cautions)
+            watch.cautions(index, cautions, recorder.header.cautions)
+            with signals.held():
+                recorder.header.advice[verdict.name] = verdict.advice
+                recorder.append(carry, row)
+            watch.step(index, row["rejected"], reasons)
+            watch.verdict(index, verdict)
+            if index == done:
+                bar.unpause()  # compiling says nothing about the time left
+            bar.set_postfix_str(_status(row, verdict), refresh=False)
+            bar.update()
+    watch.require_progress()
+
+
+def _status(row: Mapping[str, Any], verdict: Verdict) -> str:
+    parts = [f"loss {row['mean_loss']:.4g}"] if "loss" in row else []
+    parts += [f"window {row['steps_per_window']}"] if "scanned" in row else []
+    return ", ".join([*parts, verdict.brief])
+
+
+def _progress_bar(name: str, done: int, request: Request) -> tqdm:
+    return tqdm(
+        desc=name,
+        initial=done,
+        total=request.stop,
+        disable=request.quiet or done >= request.stop,
+        mininterval=0.1 if sys.stderr.isatty() else 2.0,  # a log keeps every update
+        dynamic_ncols=True,
+    )

@@ -1,0 +1,58 @@
+"""Ctrl-C and SIGTERM as exceptions, which wait while a run is being written."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+_DEFAULTS: dict[signal.Signals, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
+
+
+class Signals:
+    """Within it, SIGTERM raises `SystemExit`. A handler that the user has set is left alone."""
+
+    def __init__(self) -> None:
+        self._taken: list[signal.Signals] = []
+        self._pending: int | None = None
+        self._held = False
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._taken = [n for n, usual in _DEFAULTS.items() if signal.getsignal(n) is usual]
+        for number in self._taken:
+            signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        for number in self._taken:
+            signal.signal(number, _DEFAULTS[number])
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Put off any signal until the end of the block."""
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
+        # This also raises one whose exception a finalizer swallowed.
+        self._raise()
+
+    def hold(self) -> None:
+        """Put off any further signal for good, since the process is on its way out."""
+        self._held = True
+
+    def _receive(self, number: int, _: Any) -> None:
+        self._pending = number
+        if not self._held:
+            self._raise()
+
+    def _raise(self) -> None:
+        if self._pending == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self._pending:
+            raise SystemExit(128 + self._pending)

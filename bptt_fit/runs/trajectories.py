@@ -1,0 +1,56 @@
+"""The particles of one replica: a snapshot, or a whole trajectory."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bptt_fit.errors import InputError
+from bptt_fit.estimators.rollout import advance
+from bptt_fit.runs.experiment import Experiment, dynamics_of, simulation_of
+from bptt_fit.types import Params, State
+
+MAX_BYTES = 2**32
+
+
+def particles(state: State) -> dict[str, jax.Array]:
+    """What there is to draw or export of one replica."""
+    found = {
+        name: getattr(state, name, None) for name in ("position", "orientation", "box", "time")
+    }
+    if found["position"] is None:
+        raise InputError(
+            "snapshots and trajectories are of particles, and this system's state has no "
+            "`.position`: leave them out"
+        )
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def trajectory(
+    experiment: Experiment, params: Params, key: jax.Array, stride: int, window: int | None
+) -> dict[str, Any]:
+    """A fresh replica every `stride` steps, for as long as one of an iteration's runs."""
+    dynamics, simulation = dynamics_of(experiment), simulation_of(experiment)
+    if dynamics is None:
+        raise InputError("a trajectory needs a simulation with a `.dynamics`: leave it out")
+    one = jax.eval_shape(lambda: particles(experiment.init(key, params)))
+    steps = getattr(simulation, "steps", None) or simulation.windows * (
+        window or simulation.steps_per_window
+    )
+    steps += experiment.warm_up + simulation.burn_in
+    count = -(-steps // stride)
+    size = (count + 1) * sum(x.size * x.dtype.itemsize for x in one.values())
+    if size > MAX_BYTES:
+        raise InputError(
+            f"that trajectory would take {size / 1e9:.1f} GB, and the limit is "
+            f"{MAX_BYTES / 1e9:.1f} GB: record it with a longer stride"
+        )
+
+    def run(params: Params) -> dict[str, jax.Array]:
+        def frame(state: State, _: None) -> tuple[State, dict[str, jax.Array]]:
+            return advance(dynamics, params, state, stride), particles(state)
+
+        start = jax.tree.map(jnp.asarray, experiment.init(key, params))
+        return jax.lax.scan(frame, start, length=count + 1)[1]
+
+    return {**jax.jit(run)(params), "step": stride * jnp.arange(count + 1)}

@@ -1,0 +1,125 @@
+"""A run in a few lines, as text or as HTML."""
+
+import json
+from html import escape
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+import numpy as np
+
+from bptt_fit.store.tables import entry_name
+from bptt_fit.store.tree import leaves
+
+if TYPE_CHECKING:
+    from bptt_fit.store.run import Run
+
+_MOST_ENTRIES = 8  # of one array
+_MOST_LINES = 24  # of one kind
+_WIDEST_SETTING = 80
+
+
+def facts(run: "Run") -> dict[str, list[str]]:
+    """Lines, by their heading."""
+    found = {
+        "run": [f"{run.experiment}, seed {run.seed}, in {run.path}"],
+        "status": [f"{run.status}, {run.iterations:,} iterations", *run.message.splitlines()],
+        "settings": [f"{name} = {_setting(value)}" for name, value in run.settings.items()],
+    }
+    if run.iterations and "loss" in run:
+        first, last = (run.read("mean_loss", index) for index in (0, -1))
+        found["loss"] = [f"{first:.4g} at the start, {last:.4g} in the last iteration"]
+    if run.iterations:
+        found["verdict"] = [run.advice[str(run.read("verdict", -1))]]
+        found["earlier"] = [
+            run.advice[name]
+            for name in ("too long", "noise", "clipped", "no signal")
+            if name in run.advice and run.advice[name] not in found["verdict"]
+        ]
+        counts = {"samples dropped": run["dropped"].sum(), "steps rejected": run["rejected"].sum()}
+        found["trouble"] = [*(f"{n:,} {what}" for what, n in counts.items() if n), *run.cautions]
+    found["parameters"] = parameters(run)
+    found["check"] = [
+        f"{unquote(path.removeprefix('evaluation/'))}{_value(run, path, shape)}"
+        for path, shape in run.shapes.items()
+        if path.startswith("evaluation/")
+    ]
+    found["made with"] = [_origin(entry) for entry in run.provenance]
+    return {heading: _shortened(lines) for heading, lines in found.items() if lines}
+
+
+def parameters(run: "Run") -> list[str]:
+    """A line for each entry of a small parameter, and one for each large parameter."""
+    errors = dict(leaves(run["uncertainty"])) if "uncertainty" in run else {}
+    lines = []
+    for path, stored in leaves(run.params):
+        name, values, error = unquote(path) or "params", stored.astype(float), errors.get(path)
+        if values.size <= _MOST_ENTRIES:
+            for index in np.ndindex(values.shape):
+                known = "" if error is None else _determined(float(error[index]))
+                lines.append(f"{entry_name(name, index)} = {values[index]:.5g}{known}")
+            continue
+        line = f"{name}: {values.size:,} entries from {values.min():.3g} to {values.max():.3g}"
+        if error is not None:
+            finite = error[np.isfinite(error)]
+            line += f"; {len(finite):,} determined"
+            line += f", typically to ± {np.median(finite):.2g}" if len(finite) else ""
+        lines.append(line)
+    return _shortened(lines)
+
+
+def text(run: "Run") -> str:
+    """For a terminal."""
+    return "\n".join(
+        f"{'' if number else heading:<11} {_printable(line)}"
+        for heading, lines in facts(run).items()
+        for number, line in enumerate(lines)
+    )
+
+
+def html(run: "Run") -> str:
+    """For a notebook. The classes keep MathJax from reading a setting's `$` as mathematics."""
+    cell = 'style="text-align: left; vertical-align: top"'
+    rows = (
+        f"<tr><th {cell}>{heading}</th>"
+        f"<td {cell}>{'<br>'.join(escape(_printable(line)) for line in lines)}</td></tr>"
+        for heading, lines in facts(run).items()
+    )
+    return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
+
+
+def _determined(error: float) -> str:
+    if np.isfinite(error):
+        return f" ± {error:.2g}"
+    return ", held at a bound" if np.isnan(error) else ", not determined by this run"
+
+
+def _value(run: "Run", path: str, shape: tuple[int, ...]) -> str:
+    if shape:
+        return f": {' × '.join(map(str, shape))} values"
+    value = run[path]
+    return f" = {value:.5g}" if value.dtype.kind == "f" else f" = {value}"
+
+
+def _setting(value: object) -> str:
+    shown = json.dumps(value, ensure_ascii=False)
+    return shown if len(shown) <= _WIDEST_SETTING else f"{shown[:_WIDEST_SETTING]}…"
+
+
+def _origin(entry: dict[str, object]) -> str:
+    versions: dict[str, str] = entry["versions"]  # type: ignore[assignment]
+    commit = f", commit {str(entry['git_commit'])[:10]}" if entry["git_commit"] else ""
+    return (
+        f"bptt_fit {versions['bptt_fit']}, JAX {versions['jax']}, {entry['device']}, "
+        f"{entry['backend']}{commit}, {entry['date']}"
+    )
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    if len(lines) <= _MOST_LINES:
+        return lines
+    return [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1:,} more"]
+
+
+def _printable(line: str) -> str:
+    """A name may hold a terminal's control codes, or half of a character."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
