@@ -1,11 +1,13 @@
-"""The README's script and the notebook run as they are printed, and reach their targets."""
+"""The README's script and the notebooks run as they are printed, and reach their targets."""
 
-import json
 import re
 from pathlib import Path
 
-import matplotlib
+import nbclient
+import nbformat
 import pytest
+
+import bptt_fit as bf
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,9 +25,18 @@ def test_the_readme_script(tmp_path, monkeypatch):
     assert run["loss"][-5:].mean() < 0.05 * run["loss"][0].mean()
 
 
-def test_the_notebook(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    matplotlib.use("agg")
-    cells = json.loads((ROOT / "notebooks/first_fit.ipynb").read_text(encoding="utf-8"))["cells"]
-    run = execute("\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "code"))
-    assert run.params["k"] == pytest.approx(4, rel=0.02)
+@pytest.mark.parametrize(
+    ("name", "stem", "reached"),
+    [
+        ("first_fit", "trap", lambda run: abs(run.params["k"] / 4 - 1) < 0.02),
+        ("inspecting_a_run", "patches", lambda run: run["mean_loss"][-1] < run["mean_loss"][0] / 3),
+        ("diagnosing_a_gradient", "auto_window", lambda run: run["mean_loss"][-1] < 0.05),
+    ],
+)
+def test_each_notebook(tmp_path, monkeypatch, name, stem, reached):
+    for variable in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path / "jupyter"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+    assert reached(bf.load(tmp_path / f"runs/{stem}.h5"))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from bptt_fit.figure import Figure
 
 _TOLERATED = 0.2
 
@@ -69,7 +69,7 @@ class Diagnosis:
 
     def figure(self) -> "Figure":
         """The slope, its error and the samples' norm against the window."""
-        from matplotlib.figure import Figure
+        from bptt_fit.figure import Figure  # matplotlib is slow to import
 
         figure = Figure((11, 3.4) if len(self.windows) else (5, 3.4), layout="constrained")
         axes = figure.subplots(1, 3 if len(self.windows) else 1, squeeze=False)[0]

@@ -81,6 +81,8 @@ def _distances(x: np.ndarray, g: np.ndarray, significant: float) -> np.ndarray:
     # The relative error of the stiffness must be small in every direction, and its sign right.
     doubt = np.linalg.eigvals(scatter @ inverse @ inverse.mT).real.max(-1)
     stable = np.linalg.eigvals(stiffness * g_unit / x_unit.mT).real.min(-1) > 0
+    # A stiffness one error lower would put the root that much further.
+    distance /= 1 - np.sqrt(np.clip(doubt, 0, significant**-2))[:, None]
     return np.where((stable & (doubt < significant**-2))[:, None], distance, np.inf)
 
 

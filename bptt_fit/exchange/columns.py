@@ -16,6 +16,8 @@ MAX_BYTES = 2**25
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _SAMPLED = 200  # lines
 _NUMBER = re.compile(r"[+-]?(\d+([.,'’ ]\d{3})*([.,]\d*)?|[.,]\d+)([ed][+-]?\d+)?", re.I | re.A)
+# A spreadsheet's errors, such as #N/A and #DIV/0!, are damaged numbers.
+_COMMENT = re.compile(r'[\s"]*#(?!N/?[AV]\b|[A-ZÀ-Þ/0]+[!?])')
 _SPELLINGS = str.maketrans({"−": "-", "–": "-", "\xa0": " ", "\u202f": " "})
 
 
@@ -37,7 +39,7 @@ def read_curve(
 
     Args:
         path: a CSV, whitespace or GROMACS `.xvg` file.
-        columns: which are x and y, by their headers or counted from 0. Needed if there are more.
+        columns: x and y, by their headers or counted from 0. Needed if more hold numbers.
         decimal: the decimal mark. Needed only if the numbers do not show it, as 1,250 does not.
     """
     path = Path(path).expanduser()
@@ -47,7 +49,7 @@ def read_curve(
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"it is larger than {MAX_BYTES:,} bytes: thin it out first")
         header, rows = _table(path.read_text(encoding="utf-8-sig", errors="replace"))
-        chosen = _chosen(columns, header, len(rows[0].cells))
+        chosen = _chosen(columns, header, rows)
         rows = [_Row(line, [cells[k] for k in chosen]) for line, cells in rows]
         return _rising(rows, _numbers(rows, decimal))
     except (InputError, csv.Error) as error:
@@ -58,7 +60,7 @@ def _table(text: str) -> tuple[list[str], list[_Row]]:
     """The header, if there is one, and the rows of data, all of one width."""
     numbered = enumerate(text.translate(_SPELLINGS).split("\n"), 1)
     lines = [(number, line) for number, line in numbered if line.strip()[:1] not in ("", "@")]
-    is_comment = lambda line: line.lstrip(' \t"').startswith("#")
+    is_comment = _COMMENT.match
     data = [(number, line) for number, line in lines if not is_comment(line)]
     sample = [line for _, line in data[:: len(data) // _SAMPLED + 1]]
     separator = max(_SEPARATORS, key=lambda mark: _fitness([_split(line, mark) for line in sample]))
@@ -119,12 +121,14 @@ def _fitness(rows: list[list[str]]) -> tuple[int, int]:
     return sum(_count(cells) == sum(map(bool, cells)) for cells in several), len(several)
 
 
-def _chosen(columns: Sequence[int | str] | None, header: list[str], width: int) -> list[int]:
+def _chosen(columns: Sequence[int | str] | None, header: list[str], rows: list[_Row]) -> list[int]:
+    width = len(rows[0].cells)
     known = f"{width} columns{f', {header}' if header else ''}"
     if columns is None:
-        if width > 2:
+        numeric = [k for k in range(width) if any(_NUMBER.fullmatch(r.cells[k]) for r in rows)]
+        if len(numeric) != 2:
             raise InputError(f"it has {known}. Say which are x and y, as in columns=(0, 1)")
-        return [0, 1]
+        return numeric
     if isinstance(columns, str) or len(columns) != 2:
         raise InputError(f"columns must name x and y, as in (0, 1); got {columns!r}")
     chosen, names = [], [name.casefold() for name in header]

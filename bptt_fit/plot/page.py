@@ -4,10 +4,9 @@ import math
 import textwrap
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from bptt_fit.errors import InputError
 from bptt_fit.exchange.frames import SOURCES
+from bptt_fit.figure import Figure
 from bptt_fit.plot import history, model, particles
 from bptt_fit.plot.axes import require
 from bptt_fit.store import Run

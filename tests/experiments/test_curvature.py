@@ -1,3 +1,4 @@
+import dataclasses
 import re
 
 import jax
@@ -27,7 +28,7 @@ def test_a_wrong_value_gets_one_line(tmp_path, capsys, setting):
 
 
 def test_the_whole_step_lowers_for_cuda_without_a_host_callback():
-    experiment = curvature.experiment()
+    experiment = curvature.experiment(steps_per_window=100)
     params, keys = experiment.params, jax.random.split(jax.random.key(0), experiment.replicas)
     states = jax.eval_shape(jax.vmap(experiment.init, (0, None)), keys, params)
     step = jax.jit(lambda *args: jax.tree.leaves(experiment.step(*args, None)))
@@ -41,17 +42,35 @@ def test_the_whole_step_lowers_for_cuda_without_a_host_callback():
     assert "is_host_transfer" not in text
 
 
+def unchecked(steps_per_window=100):
+    built = curvature.experiment(steps_per_window=steps_per_window)
+    return dataclasses.replace(built, evaluate=None, summary=None, figure=None)
+
+
+@pytest.mark.slow
+def test_a_window_of_500_is_called_out_at_once(tmp_path):
+    with pytest.warns(bf.GradientWarning, match="At iteration 0: The window is too long"):
+        bf.train(unchecked, 5, tmp_path / "sheet.h5", settings={"steps_per_window": 500})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(10))
+def test_a_window_of_100_raises_no_alarm(tmp_path, seed):
+    run = bf.train(unchecked, out=tmp_path / "sheet.h5", seed=seed)
+    assert set(run["verdict"]) <= {"sound", "unclear", "converged"}
+
+
 @pytest.mark.parametrize(
-    ("radius", "seed"),
+    ("radius", "gamma", "seed"),
     [
-        pytest.param(radius, seed, marks=[] if (radius, seed) == (3.5, 0) else pytest.mark.slow)
-        for radius in (2.5, 3.5, 5.0)
+        pytest.param(*case, seed, marks=[] if (*case, seed) == (3.5, 1, 0) else pytest.mark.slow)
+        for case in ((2.5, 1), (3.5, 1), (5.0, 1), (3.0, 5))
         for seed in range(3)
     ],
 )
-def test_the_gas_assembles_into_the_radius_asked_for(tmp_path, radius, seed):
-    path = tmp_path / "sheet.h5"
-    run = bf.train(curvature.experiment, out=path, seed=seed, settings={"radius": radius})
+def test_the_gas_assembles_into_the_radius_asked_for(tmp_path, radius, gamma, seed):
+    path, settings = tmp_path / "sheet.h5", {"radius": radius, "gamma": gamma}
+    run = bf.train(curvature.experiment, out=path, seed=seed, settings=settings)
     assert np.median(run["evaluation/radius"]) == pytest.approx(radius, rel=0.12)
     assert np.mean(run["evaluation/cluster_size"] >= 20) >= 0.75
     assert run["evaluation/position"].shape == (64, 24, 3)
