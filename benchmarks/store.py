@@ -1,5 +1,6 @@
 """What recording costs, whether that grows with a run's length, and how fast a large run reads."""
 
+import itertools
 import resource
 import tempfile
 import time
@@ -10,20 +11,26 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import measure
+import numpy as np
 import optax
 
 import bptt_fit as bf
 from bptt_fit.experiments import curvature
 from bptt_fit.runs.recorder import Recorder
 
+LONG = 101_000
+
 
 def timed(method, log):
     """`method`, noting when each call began and ended, and the peak memory by then."""
 
+    calls = itertools.count()
+
     def call(*arguments):
         start = time.perf_counter()
         method(*arguments)
-        log.append((start, time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        log[next(calls) % len(log)] = start, time.perf_counter(), memory
 
     return call
 
@@ -42,14 +49,15 @@ def walk(size=16):
 
 def main():
     warnings.simplefilter("ignore", bf.GradientWarning)
-    appends, finishes = [], []
+    # Filled now, so that the log itself does not grow the memory.
+    appends, finishes = np.ones((LONG, 3)), np.ones((1, 3))
     Recorder.append, Recorder.finish = (
         timed(Recorder.append, appends),
         timed(Recorder.finish, finishes),
     )
     print(f"{measure.machine()}.\n")
     with tempfile.TemporaryDirectory() as folder:
-        bf.train(walk, 101_000, Path(folder, "long.h5"), quiet=True)
+        bf.train(walk, LONG, Path(folder, "long.h5"), quiet=True)
         rows = [
             [
                 f"{end:,}",
@@ -60,10 +68,9 @@ def main():
         ]
         print(measure.table(["iterations so far", "ms an iteration", "peak MB"], rows))
 
-        appends.clear()
         bf.train(curvature.experiment, out=Path(folder, "sheet.h5"), quiet=True)
-        spent = sum(end - start for start, end, _ in appends)
-        loop = appends[-1][1] - appends[0][0]
+        starts, ends, _ = appends[: curvature.experiment().iterations].T
+        spent, loop = np.sum(ends - starts), ends[-1] - starts[0]
         print(f"\nCurvature: recording took {spent:.2f} s of the iterations' {loop:.1f} s.")
 
         path = Path(folder, "large.h5")
@@ -73,7 +80,7 @@ def main():
         read, merge = time.perf_counter() - start, finishes[-1][1] - finishes[-1][0]
         size = path.stat().st_size / 1e9
         print(
-            f"A run of {size:.1f} GB: its loss was read in {read:.3f} s, its merge took {merge:.1f} s."
+            f"A run of {size:.1f} GB: the loss read in {read:.3f} s, the merge took {merge:.1f} s."
         )
 
 

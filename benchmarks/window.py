@@ -10,7 +10,7 @@ from pathlib import Path
 
 import measure
 
-WINDOWS, ROUNDS = ("auto", 24, 48, 96), 2
+WINDOWS, ROUNDS = ("auto", 48, 96), 4
 
 
 def run(folder, gamma, window, seed):
@@ -28,7 +28,11 @@ def run(folder, gamma, window, seed):
         str(seed),
     ]
     environment, start = (
-        {**os.environ, "BPTT_FIT_CACHE": str(folder / "cache")},
+        {
+            **os.environ,
+            "BPTT_FIT_CACHE": str(folder / "cache"),
+            "JAX_COMPILATION_CACHE_DIR": str(folder / f"{gamma}_{window}"),
+        },
         time.perf_counter(),
     )
     subprocess.run(command, env=environment, capture_output=True, check=True)
@@ -38,7 +42,7 @@ def run(folder, gamma, window, seed):
 def main():
     rows = []
     with tempfile.TemporaryDirectory() as name:
-        run(Path(name), 2.0, 10, 0)  # compiles the C++ kernels, which all of them share
+        run(Path(name), 2.0, 10, 0)  # compiles the C++ kernels; each window has its own XLA cache
         for gamma in (1.0, 5.0):
             rounds = [[run(Path(name), gamma, w, seed) for w in WINDOWS] for seed in range(ROUNDS)]
             for window, results in zip(WINDOWS, zip(*rounds, strict=True), strict=True):
@@ -51,12 +55,12 @@ def main():
                         gamma,
                         label,
                         f"{times[0]:.1f}",
-                        f"{times[1]:.1f}",
+                        f"{statistics.median(times[1:]):.1f}",
                         ", ".join(radii),
                     ]
                 )
     print(f"{measure.machine()}.\n")
-    print(measure.table(["γ", "window", "first run, s", "second run, s", "radius, for 3"], rows))
+    print(measure.table(["γ", "window", "first run, s", "later runs, s", "radius, for 3"], rows))
 
 
 if __name__ == "__main__":

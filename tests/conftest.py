@@ -11,7 +11,12 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
-    """Keep the tests out of the user's cache, from collection on."""
+    """Keep the tests out of the user's cache, from collection on, and make them compile quickly."""
+    # Compiling is most of the suite's time. The slow tests take XLA as users get it.
+    if config.option.markexpr == "not slow":
+        flags = ["--xla_backend_optimization_level=1"]
+        flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+        os.environ.setdefault("XLA_FLAGS", " ".join(flags))
     if not os.environ.get("BPTT_FIT_CACHE"):
         folder = tempfile.TemporaryDirectory(prefix="bptt_fit-cache-")
         config.add_cleanup(folder.cleanup)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -86,6 +87,10 @@ def _experiment_command(
 
 
 def _with_experiment(action: _Action, arguments: argparse.Namespace) -> None:
+    # XLA 0.10 logs a false alarm about the processor for each program that it takes from the cache.
+    # Real failures are raised as exceptions too.
+    if version("jaxlib").startswith("0.10."):
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     from bptt_fit.runs import scripts, settings
 
     if arguments.target is None:

@@ -104,8 +104,9 @@ class Ensemble:
 
         def row(root: jax.Array) -> Params:
             samples = jax.tree.map(lambda g: g[-1], self._pull(root.reshape(mean.shape), weights))
-            kept = (weights > 0) & jnp.isfinite(trees.tree_norm(samples, keep=2))
-            return jax.tree.map(lambda g: weighted_mean(g, kept, (0, 1)), samples)
+            # Entry by entry, since a frozen one may be NaN in every sample.
+            kept = lambda g: trees.expand(weights > 0, g.ndim) & jnp.isfinite(g)
+            return jax.tree.map(lambda g: weighted_mean(g, kept(g), (0, 1)), samples)
 
         return jax.lax.map(row, roots)
 

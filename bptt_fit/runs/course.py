@@ -51,7 +51,7 @@ class Course:
         self._choice: dict[str, Any] | None = None
 
         def program(steps: int | None) -> Any:
-            chosen = with_window(experiment, int(steps)) if self._window and steps else experiment
+            chosen = with_window(experiment, steps) if self._window and steps else experiment
             return jax.jit(partial(iterate, chosen, record))
 
         self._program = cache(program)
@@ -89,7 +89,7 @@ class Course:
     def advance(self, carry: Carry, index: int) -> tuple[Carry, Outcome]:
         """Iteration `index`."""
         choice, self._choice = self._choose(carry), None
-        program = self._program(choice.get("steps_per_window"))
+        program = self._program(int(choice["steps_per_window"]) if choice else None)
         carry, report = program(carry, self._supply(carry, self._key, index))
         row, flags, cautions = jax.device_get(report)
         verdict, reasons = self._judge(row := row | choice), raised(flags)

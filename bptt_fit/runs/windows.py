@@ -19,7 +19,7 @@ NO_PLATEAU = (
     "biased. Give steps_per_window a number, or use full_bptt or reweighting."
 )
 
-# A scan costs about two iterations, and a new window a compilation.
+# A scan costs a few iterations, and a new window a compilation.
 _LEAST_GAP, _MOST_GAP = 10, 50  # iterations
 _MOVED = 0.1  # of a leaf's norm
 
@@ -96,7 +96,7 @@ class AutomaticWindow:
         gap = self._index - self._scanned_at
         if self._exploding:
             return gap >= 3  # the verdict looks back that far
-        if gap < min(max(_LEAST_GAP, self._scanned_at // 2), _MOST_GAP):
+        if gap < min(max(_LEAST_GAP, 2 * self._scanned_at), _MOST_GAP):
             return False
         pairs = zip(self._scanned_params, jax.tree.leaves(carry.params), strict=True)
         return any(np.linalg.norm(flatten(b) - a) > _MOVED * np.linalg.norm(a) for a, b in pairs)

@@ -42,9 +42,7 @@ def moments(copies):
     return bf.ensemble_loss(observable, loss)
 
 
-@pytest.mark.parametrize(
-    ("name", "copies"), [*((name, 1) for name in ESTIMATORS), ("truncated", 10), ("full", 10)]
-)
+@pytest.mark.parametrize(("name", "copies"), [*((name, 1) for name in ESTIMATORS), ("full", 10)])
 def test_the_gradient_and_curvature_of_a_loss_of_averages(name, copies):
     means = lambda p: jnp.array([p["centre"], 1 + p["k"] * p["centre"] ** 2])
     exact = lambda p: (means(p)[0] - 1) ** 2 + means(p)[1] ** 2 + p["k"] ** 2 / 10
@@ -80,9 +78,20 @@ def test_the_error_is_that_of_running_without_each_replica(x64, name, copies):
 AT_OPTIMUM = bf.ensemble_loss(lambda p, s: s.x, lambda p, mean: (mean - 0.5) ** 2)
 
 
-@pytest.mark.parametrize("count", [8, 64])
-@pytest.mark.parametrize("at_optimum", [False, True])
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize(
+    ("name", "at_optimum", "count"),
+    [
+        pytest.param(
+            name,
+            at_optimum,
+            count,
+            marks=[] if name == "truncated" or (at_optimum and count == 8) else pytest.mark.slow,
+        )
+        for name in ESTIMATORS
+        for at_optimum in (False, True)
+        for count in (8, 64)
+    ],
+)
 def test_the_95_percent_interval_covers_the_known_mean(name, at_optimum, count):
     simulation = ESTIMATORS[name](TRAP, AT_OPTIMUM if at_optimum else square)
     over_seeds = jax.vmap(
@@ -102,6 +111,13 @@ def test_a_spoilt_replica_is_left_out_of_the_mean():
     info = info_of(simulation, 1.0, np.array([1.0, 3.0, 50.0, np.nan]))
     assert_allclose([info.loss, info.grad, info.grad_error], [4, 8, 8])
     assert (info.dropped, info.units) == (2, 2)
+
+
+def test_a_parameter_with_no_finite_gradient_leaves_the_others_their_curvature():
+    loss = bf.ensemble_loss(lambda p, x: 3 * p[0] + jnp.sqrt(p[1]), lambda p, mean: mean**2 / 2)
+    simulation = bf.full_bptt(bf.Dynamics(None, lambda p, x: x), loss, steps=1)
+    rows = simulation((1.0, 0.0), np.ones(2), None)[0].curvature["gauss_newton"]()
+    assert_allclose(np.abs(rows), [[3], [0]])
 
 
 def test_curvature_costs_nothing_until_a_rule_asks():

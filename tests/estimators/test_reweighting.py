@@ -50,6 +50,7 @@ def test_the_harmonic_dimer_has_its_closed_form():
         assert_within_error(results.grad[name], expected, 0.15)
 
 
+@pytest.mark.slow
 def test_a_potential_that_is_not_zero_at_its_cutoff():
     """For this bin, the unshifted energy gives a derivative in σ of the other sign."""
     side, kT = 5.0, 0.5

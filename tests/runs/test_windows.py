@@ -148,7 +148,9 @@ def experiment(**settings):
     return lambda: names["experiment"](**settings)
 
 
-@pytest.mark.parametrize("against", ["finite_differences", "reweighting"])
+@pytest.mark.parametrize(
+    "against", ["finite_differences", pytest.param("reweighting", marks=pytest.mark.slow)]
+)
 def test_diagnose_traces_the_traps_closed_form(against):
     found = bf.diagnose(experiment(), params={"k": 4.0}, against=against)
     expected = (1 - np.exp(-8 * 0.01 * found.windows)) / 16
