@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from bptt_fit import trees
@@ -17,6 +18,8 @@ from bptt_fit.types import Flags, Jackknife, Params, Results, State
 
 CHEAP_GROUPS = 64
 """The jackknife's groups, where recomputing the samples needs no simulation."""
+
+_MOST_PENALISED = 2048  # parameters, whose dense Hessian is quick to factorise
 
 
 @jax.tree_util.register_dataclass
@@ -94,13 +97,13 @@ class Ensemble:
         return self.pull(jnp.broadcast_to(scale * slope, shape), weights)
 
     def _gauss_newton(self) -> Params:
-        """The rows of √H J, for the loss's Hessian H in the mean, and the mean's Jacobian J."""
+        """The rows of √H J, for the loss's Hessian H in the mean, and the mean's Jacobian J.
+
+        A loss with a penalty on the parameters adds the rows of that penalty's own Hessian.
+        """
         weights = self.weights()
         mean = self._mean(weights)
         hessian = jax.hessian(self.target.value, 1)(self.params, mean).reshape(mean.size, -1)
-        stiffness, directions = jnp.linalg.eigh(hessian)
-        # Where a robust loss bends downwards, it tells nothing of how far to step.
-        roots = jnp.sqrt(jnp.maximum(stiffness, 0))[:, None] * directions.T
 
         def row(root: jax.Array) -> Params:
             samples = jax.tree.map(lambda g: g[-1], self._pull(root.reshape(mean.shape), weights))
@@ -108,7 +111,21 @@ class Ensemble:
             kept = lambda g: trees.expand(weights > 0, g.ndim) & jnp.isfinite(g)
             return jax.tree.map(lambda g: weighted_mean(g, kept(g), (0, 1)), samples)
 
-        return jax.lax.map(row, roots)
+        rows = jax.lax.map(row, _roots(hessian))
+        flat, unravel = ravel_pytree(jax.tree.map(trees.widen, self.params))
+        if len(flat) > _MOST_PENALISED or not any(
+            trees.reads_first(self.target.value, self.params, mean)
+        ):
+            return rows
+        penalty = jax.hessian(lambda x: self.target.value(unravel(x), mean))(flat)
+        more = jax.vmap(unravel)(_roots(jnp.nan_to_num(penalty, posinf=0, neginf=0)))
+        return jax.tree.map(lambda *both: jnp.concatenate(both), rows, more)
+
+
+def _roots(hessian: jax.Array) -> jax.Array:
+    """Rows whose outer products sum to `hessian`, less where it bends downwards."""
+    stiffness, directions = jnp.linalg.eigh(hessian)
+    return jnp.sqrt(jnp.maximum(stiffness, 0))[:, None] * directions.T
 
 
 def weighted_mean(x: jax.Array, weights: jax.Array, axes: int | tuple[int, ...]) -> jax.Array:

@@ -31,7 +31,7 @@ def gradient_kfac(
     kl_clip: float | None = 0.001,
     momentum: Scheduled = 0.9,
     precondition: bool = True,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """Step each matrix along (A + λI)⁻¹ G (B + λI)⁻¹, and each other leaf along its gradient.
 
     For a gradient G of shape [m, n], A and B are moving averages of GGᵀ/n and GᵀG/m that start at
@@ -45,7 +45,7 @@ def gradient_kfac(
         update_every: the steps from one refresh of the factors to the next.
         kl_clip: the matrices' step is shortened until its squared norm under the damped factors
             is at most this, before momentum.
-        momentum: the share of the last direction to add; a number or a schedule.
+        momentum: the share of the last step to add; a number or a schedule.
         precondition: without it, this is gradient descent with momentum.
     """
     check_number("learning_rate", learning_rate, schedule=True)
@@ -101,12 +101,14 @@ def gradient_kfac(
             directions, state = precondition_matrices(directions, state, rate)
 
         def accelerate(path: Any, g: jax.Array, old: jax.Array) -> jax.Array:
-            return (directions.get(trees.path_name(path), g) + carried * old).astype(old.dtype)
+            # With the rate in it, or what a warm-up leaves unclipped would count in full later.
+            step = rate * directions.get(trees.path_name(path), trees.widen(g))
+            return jnp.asarray(step + carried * old, old.dtype)
 
         velocity = jax.tree.map_with_path(accelerate, updates, state.velocity)
-        step = jax.tree.map(lambda v, g: (-rate * v).astype(jnp.result_type(g)), velocity, updates)
+        step = jax.tree.map(lambda v, g: (-v).astype(jnp.result_type(g)), velocity, updates)
         return step, state._replace(
             iteration=optax.safe_increment(state.iteration), velocity=velocity
         )
 
-    return optax.GradientTransformation(init, update)
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))

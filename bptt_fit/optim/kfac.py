@@ -17,6 +17,7 @@ from bptt_fit.optim.settings import (
     check_period,
     check_size,
     require_params,
+    require_state,
     value_at,
 )
 from bptt_fit.optim.signature import Signature, listing, require_same, signature
@@ -183,6 +184,7 @@ class _KFAC:
     ) -> tuple[Params, KFACState]:
         require_params("kfac", params)
         name = sources.choose(self.curvature, value_fn, params)
+        require_state("kfac", state, KFACState)
         stored = {path: leaf for block in state.blocks for path, leaf in block.items()}
         require_same(stored, signature(params), "kfac's state is for other parameters")
         source, count = sources.SOURCES[name], state.iteration
@@ -211,7 +213,8 @@ class _KFAC:
         metric = jax.lax.cond(due | changed, factorise, lambda: state.metric)
 
         along, across = constraints.tangent(objective.project, point, free)
-        step = self._step(metric, blocks, constraints.only(free, slope), along, across, count)
+        pull = constraints.only(free, slope)
+        step = self._step(metric, blocks, pull, along, across, count, source.is_squared)
         carried = constraints.only(free, state.velocity)
         velocity = widen(optax.tree.add_scale(step, value_at(self.momentum, count), carried))
 
@@ -227,7 +230,14 @@ class _KFAC:
         return jax.tree.map(lambda v, p: v.astype(jnp.result_type(p)), velocity, params), state
 
     def _step(
-        self, metric: Metric, blocks: Blocks, slope: Params, along: Any, across: Any, count: Any
+        self,
+        metric: Metric,
+        blocks: Blocks,
+        slope: Params,
+        along: Any,
+        across: Any,
+        count: Any,
+        from_noise: bool,
     ) -> Params:
         # Direction and length are kept apart, so that no scale of the loss overflows the solve.
         steepness = trees.tree_norm(slope)
@@ -237,7 +247,9 @@ class _KFAC:
         rate = value_at(self.learning_rate, count)
         length = rate * (steepness / metric.scale)
         if self.max_step is not None:
-            length = jnp.minimum(length, self.max_step / farthest)
+            # Samples may have next to no spread, and then the limit alone would set the step.
+            limit = self.max_step * (jnp.minimum(rate, 1) if from_noise else 1)
+            length = jnp.minimum(length, limit / farthest)
         if self.kl_clip is not None:
             allowed = jnp.sqrt(self.kl_clip / metric.scale) / metric.norm(blocks, direction)
             length = jnp.minimum(length, allowed)

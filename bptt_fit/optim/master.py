@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from bptt_fit import trees
-from bptt_fit.optim.settings import check_rule, require_params
+from bptt_fit.optim.settings import check_rule, require_params, require_state
 from bptt_fit.optim.signature import Signature, require_same, signature
 from bptt_fit.pipeline import Objective
 from bptt_fit.pipeline.guard import cast_like
@@ -32,7 +32,7 @@ def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransforma
 
     Steps too small for the parameters add up in the copy, on which hooks and bounds act too. The
     parameters are its rounding, and the loss is evaluated at them. A leaf in float32 or float64
-    is its own master. An entry that something else moves, by more than rounding, is copied anew.
+    is its own master. An entry that something else moves, by over four roundings, is copied anew.
     """
     check_rule("inner", inner)
 
@@ -45,6 +45,7 @@ def fp32_master(inner: optax.GradientTransformation) -> optax.GradientTransforma
         updates: Params, state: MasterState, params: Params = None, **extras: Any
     ) -> tuple[Params, MasterState]:
         require_params("A master copy", params)
+        require_state("fp32_master", state, MasterState)
         require_same(state.leaves, signature(params), "The master copy is of other parameters")
         master = jax.tree.map(_in_step, state.master, params)
         value_fn = extras.get("value_fn")

@@ -61,6 +61,14 @@ def check_rule(name: str, rule: Any) -> None:
         )
 
 
+def require_state(rule: str, state: Any, kind: type) -> None:
+    """Refuse the state of another update rule."""
+    if not isinstance(state, kind):
+        raise TypeError(
+            f"{rule} was given another rule's state, a {type(state).__name__}. Use its own init."
+        )
+
+
 def require_params(rule: str, params: Params) -> None:
     """Refuse an update without the parameters, which optax lets a caller leave out."""
     if params is None:

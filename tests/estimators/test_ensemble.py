@@ -59,7 +59,7 @@ def test_the_gradient_and_curvature_of_a_loss_of_averages(name, copies):
 
     rows = np.stack(jax.tree.leaves(results.curvature["gauss_newton"]()))
     jacobian = np.stack(jax.tree.leaves(jax.jacobian(means)(PARAMS)))
-    assert_allclose(rows @ rows.T, 2 * jacobian @ jacobian.T, rtol=0.1)
+    assert_allclose(rows @ rows.T, 2 * jacobian @ jacobian.T + np.diag([0, 0.2]), rtol=0.1)
 
 
 @pytest.mark.parametrize(("name", "copies"), [("truncated", 10), ("reweighting", 1)])
@@ -111,6 +111,13 @@ def test_a_spoilt_replica_is_left_out_of_the_mean():
     info = info_of(simulation, 1.0, np.array([1.0, 3.0, 50.0, np.nan]))
     assert_allclose([info.loss, info.grad, info.grad_error], [4, 8, 8])
     assert (info.dropped, info.units) == (2, 2)
+
+
+def test_a_penalty_on_the_parameters_is_in_the_curvature():
+    loss = bf.ensemble_loss(lambda p, x: p[0], lambda p, mean: mean**2 + 3 * (p[0] - p[1]) ** 2)
+    simulation = bf.full_bptt(bf.Dynamics(None, lambda p, x: x), loss, steps=1)
+    rows = simulation(jnp.ones(2), np.ones(2), None)[0].curvature["gauss_newton"]()
+    assert_allclose(rows.T @ rows, [[8, -6], [-6, 6]], rtol=1e-5)
 
 
 def test_a_parameter_with_no_finite_gradient_leaves_the_others_their_curvature():
