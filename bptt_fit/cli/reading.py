@@ -47,7 +47,7 @@ def _show(arguments: argparse.Namespace) -> None:
 
     path = Path(arguments.out or run.path.with_name(f"{run.path.stem}_report.png")).expanduser()
     with files.sole_writer(path):
-        if picture.save_picture(path, f"run {run.id}", partial(report, run)):
+        if picture.save_picture(path, "report", partial(report, run)):
             print(f"Saved the report in {path}", file=sys.stderr)
 
 

@@ -18,6 +18,7 @@ _SAMPLED = 200  # lines
 _NUMBER = re.compile(r"[+-]?(\d+([.,'’ ]\d{3})*([.,]\d*)?|[.,]\d+)([ed][+-]?\d+)?", re.I | re.A)
 # A spreadsheet's errors, such as #N/A and #DIV/0!, are damaged numbers.
 _COMMENT = re.compile(r'[\s"]*#(?!N/?[AV]\b|[A-ZÀ-Þ/0]+[!?])')
+_FRACTION = re.compile(r"\d[.,]\d")
 _SPELLINGS = str.maketrans({"−": "-", "–": "-", "\xa0": " ", "\u202f": " "})
 
 
@@ -48,16 +49,16 @@ def read_curve(
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"it is larger than {MAX_BYTES:,} bytes: thin it out first")
-        header, rows = _table(path.read_text(encoding="utf-8-sig", errors="replace"))
-        chosen = _chosen(columns, header, rows)
+        headers, rows = _table(path.read_text(encoding="utf-8-sig", errors="replace"))
+        chosen = _chosen(columns, headers, rows)
         rows = [_Row(line, [cells[k] for k in chosen]) for line, cells in rows]
         return _rising(rows, _numbers(rows, decimal))
     except (InputError, csv.Error) as error:
         raise InputError(f"cannot read a curve from {path}: {error}") from None
 
 
-def _table(text: str) -> tuple[list[str], list[_Row]]:
-    """The header, if there is one, and the rows of data, all of one width."""
+def _table(text: str) -> tuple[list[list[str]], list[_Row]]:
+    """What may be headers, nearest first, and the rows of data, all of one width."""
     numbered = enumerate(text.translate(_SPELLINGS).split("\n"), 1)
     lines = [(number, line) for number, line in numbered if line.strip()[:1] not in ("", "@")]
     is_comment = _COMMENT.match
@@ -79,13 +80,23 @@ def _table(text: str) -> tuple[list[str], list[_Row]]:
 
     # A row with only some of its numbers is damaged, and must not pass for a title or a footnote.
     sure = [k for k in range(width) if _NUMBER.fullmatch(rows[numeric[-1]].cells[k])]
+    counts = [_count([cells[k] for k in sure]) for _, cells in rows]
+    whole = counts.index(len(sure))
+    start = max(
+        (k for k in range(whole) if not counts[k] and _names(rows[k].cells, filled)), default=-1
+    )
     like_data = [
         k
-        for k, (_, cells) in enumerate(rows)
-        if any(_NUMBER.fullmatch(cells[j]) for j in sure)
-        and (not any(cells[width:]) or _count(cells) == sum(map(bool, cells)))
+        for k in range(start + 1, len(rows))
+        if counts[k] == len(sure) or (counts[k] and not any(rows[k].cells[width:]))
     ]
     body = rows[like_data[0] : like_data[-1] + 1]
+    numbered_header = body[0].cells[:width] == [str(k) for k in range(width)]
+    if start < 0 and numbered_header and all(map(_FRACTION.search, body[-1].cells[:width])):
+        raise InputError(
+            f"line {body[0].line}, {_shown(body[0].cells)}, may be a header or a point. Remove it "
+            "if it is a header, and else write its 0 as 0.0"
+        )
     for line, cells in body:
         if any(cell for k, cell in enumerate(cells) if k not in filled):
             raise InputError(f"line {line} has more columns than the rest: {_shown(cells)}")
@@ -94,8 +105,8 @@ def _table(text: str) -> tuple[list[str], list[_Row]]:
         line.lstrip("# ") if is_comment(line) else line for n, line in lines if n < body[0].line
     ]
     titles = [_split(line, separator) + [""] * width for line in above]
-    header = next(([c[k] for k in filled] for c in reversed(titles) if _names(c, filled)), [])
-    return header, [_Row(line, [cells[k] for k in filled]) for line, cells in body]
+    headers = [[cells[k] for k in filled] for cells in reversed(titles) if _names(cells, filled)]
+    return headers, [_Row(line, [cells[k] for k in filled]) for line, cells in body]
 
 
 def _names(cells: list[str], filled: list[int]) -> bool:
@@ -121,7 +132,11 @@ def _fitness(rows: list[list[str]]) -> tuple[int, int]:
     return sum(_count(cells) == sum(map(bool, cells)) for cells in several), len(several)
 
 
-def _chosen(columns: Sequence[int | str] | None, header: list[str], rows: list[_Row]) -> list[int]:
+def _chosen(
+    columns: Sequence[int | str] | None, headers: list[list[str]], rows: list[_Row]
+) -> list[int]:
+    asked = {column.strip().casefold() for column in columns or () if isinstance(column, str)}
+    header = max(headers, key=lambda names: len(asked & set(map(str.casefold, names))), default=[])
     width = len(rows[0].cells)
     known = f"{width} columns{f', {header}' if header else ''}"
     if columns is None:

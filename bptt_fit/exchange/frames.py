@@ -23,7 +23,7 @@ class Frames:
         kind: `[n]`, each particle's species, from 0.
         step: `[frame]`.
         time: `[frame]`; the step, where the source has no time.
-        semi_axes: `[3]`, the particles' shape, if it is known.
+        semi_axes: `[kind, 3]`, the particles' shapes, if they are known.
     """
 
     position: np.ndarray
@@ -43,12 +43,17 @@ class Frames:
         return len(self.position)
 
 
+def sources(run: Run) -> list[str]:
+    """Those of `SOURCES` under which the run has frames."""
+    return [x for x in SOURCES if run.shapes.get(f"{x}/position", ())[2:] in ((2,), (3,))]
+
+
 def of_run(run: Run, source: str | None = None, index: slice = slice(None)) -> Frames:
     """The frames under `source`; by default under the first of `SOURCES` that has any."""
-    present = [name for name in SOURCES if len(run.shapes.get(f"{name}/position", ())) == 3]
-    if not present:
+    if not (present := sources(run)):
         raise InputError(
-            f"{run.path} holds no particles. Run it again with --trajectory STRIDE "
+            f"{run.path} holds no particles. Have `evaluate` return `position` [frame, n, 2 or 3] "
+            "and `box`; or, for one system of particles, run it again with --trajectory STRIDE "
             "(trajectory=STRIDE), which adds them to a finished run without fitting again"
         )
     if (source := source or present[0]) not in present:
@@ -76,16 +81,16 @@ def of_run(run: Run, source: str | None = None, index: slice = slice(None)) -> F
 
 
 def semi_axes(run: Run) -> np.ndarray:
-    """A learned ellipsoid's; or a sphere's that ends where its core falls to kT; or 1/2."""
+    """`[kind, 3]`: a learned ellipsoid's; or a sphere's out to where its core is kT; or 1/2."""
+    axes = np.full((run["model/kind"].max() + 1 if "model/kind" in run else 1, 3), 0.5)
     if "model/semi_axes" in run:
-        axes = run["model/semi_axes"]
-        return np.append(axes, axes.min())[:3]
-    radius = 0.5
-    if "model/potential" in run:
-        energy = run["model/potential/energy"][0, 0]
-        core = np.flatnonzero(energy[: np.nanargmin(energy)] > run["model/kT"])
-        radius = run["model/potential/r"][core[-1]] / 2 if len(core) else radius
-    return np.full(3, radius)
+        axes[:] = np.append(learned := run["model/semi_axes"], learned.min())[:3]
+    elif "model/potential" in run:
+        table = run["model/potential"]
+        for kind, energy in enumerate(np.nan_to_num(table["energy"].diagonal().T, nan=np.inf)):
+            if len(core := np.flatnonzero(energy[: energy.argmin()] > run["model/kT"])):
+                axes[kind] = table["r"][core[-1]] / 2
+    return axes
 
 
 def in_3d(vectors: np.ndarray, fill: float = 0.0) -> np.ndarray:

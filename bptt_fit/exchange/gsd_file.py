@@ -26,7 +26,9 @@ def write(path: Path, frames: Frames) -> None:
             particles.image = in_3d(images)
             particles.orientation = None if turns is None else turns[index]
             if frames.semi_axes is not None:
-                particles.type_shapes = [_shape(*frames.semi_axes.tolist())] * len(types)
+                particles.type_shapes = [
+                    _shape(*x) for x in frames.semi_axes[: len(types)].tolist()
+                ]
             frame.log["time"] = np.array([frames.time[index]], float)
             file.append(frame)
 

@@ -26,7 +26,7 @@ def loss(run: Run, ax: Axes | None = None) -> Axes:
     """
     require(run, "loss", "its simulation returns none")
     ax, (x, mean), (_, samples) = or_new(ax), _thinned(run, "mean_loss"), _thinned(run, "loss")
-    (line,) = ax.plot(x, mean)
+    (line,) = ax.plot(x, mean, ".-" if len(x) < 3 else "-")
     if len(x) and samples.ndim > 1 and samples.shape[1] > 1:
         replicas = np.ma.masked_invalid(samples).reshape(*samples.shape[:2], -1).mean(2)
         error = 2 * replicas.std(1, ddof=1) / np.ma.sqrt(replicas.count(1))
@@ -69,7 +69,7 @@ def parameters(run: Run, ax: Axes | None = None, *, names: Sequence[str] | None 
         x, values = _thinned(run, f"params{path}")
         sides = [run[f"bounds/{side}{path}"].astype(float) for side in ("lower", "upper")]
         for index in list(np.ndindex(shape))[::stride]:
-            lines += ax.plot(x, values[:, *index])
+            lines += ax.plot(x, values[:, *index], ".-" if len(x) < 3 else "-")
             labels.append(entry_name(unquote(path[1:]) or "params", index))
             limits += [(side[index], lines[-1].get_color()) for side in sides]
     low, high = ax.get_ylim()

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from scipy.ndimage import map_coordinates
 from scipy.spatial.transform import Rotation
 
@@ -45,10 +46,11 @@ def pattern(run: Run, ax: Axes | None = None, *, kind: int = 0) -> Axes:
     The body's z axis points up, and the line is its equator.
     """
     require(run, "model/pattern", "only a finished run with an md.oriented_pair term has one")
-    energies, axes = run["model/pattern/energy"], semi_axes(run)
+    energies = run["model/pattern/energy"]
     if not 0 <= kind < len(energies):
         raise InputError(f"kind must be from 0 to {len(energies) - 1}; got {kind!r}")
-    ax, energy, reach = or_new(ax), energies[kind], 1.05 * axes.max()
+    ax, energy, axes = or_new(ax), energies[kind], semi_axes(run)[kind]
+    reach, scale = 1.05 * axes.max(), Normalize(np.nanmin(energy), max(np.nanmax(energy), 0))
     flat = len(energy) == 1
     # Each takes the body's frame to the picture's, where z is towards the viewer.
     views = [[0, 0]] if flat else [[-90, _TILT - 90], [90, -_TILT - 90]]
@@ -67,14 +69,7 @@ def pattern(run: Run, ax: Axes | None = None, *, kind: int = 0) -> Axes:
             np.isnan(z), np.nan, map_coordinates(energy, grid, order=1, mode="nearest")
         )
         extent = (centre - reach, centre + reach, -reach, reach)
-        image = ax.imshow(
-            colours,
-            "magma_r",
-            origin="lower",
-            extent=extent,
-            vmin=np.nanmin(energy),
-            vmax=np.nanmax(energy),
-        )
+        image = ax.imshow(colours, "magma_r", origin="lower", extent=extent, norm=scale)
         if not flat:
             ax.contour(z, [0], colors="0.6", linewidths=0.8, origin="lower", extent=extent)
     ax.set(xlim=(-reach, extent[1]), xticks=[], yticks=[], frame_on=False)

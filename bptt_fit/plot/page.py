@@ -5,7 +5,7 @@ import textwrap
 from typing import Any
 
 from bptt_fit.errors import InputError
-from bptt_fit.exchange.frames import SOURCES
+from bptt_fit.exchange.frames import sources
 from bptt_fit.figure import Figure
 from bptt_fit.plot import history, model, particles
 from bptt_fit.plot.axes import require
@@ -25,7 +25,7 @@ def report(run: Run) -> Figure:
         for piece in textwrap.wrap(line, _COLUMNS, subsequent_indent=" " * 12)
     ]
     lines = lines if len(lines) <= _MOST_LINES else [*lines[: _MOST_LINES - 1], "…"]
-    has_frames = any(len(run.shapes.get(f"{name}/position", ())) == 3 for name in SOURCES)
+    has_frames = bool(sources(run))
     wanted = {
         history.loss: "loss" in run,
         history.parameters: True,

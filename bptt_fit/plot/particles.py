@@ -133,16 +133,15 @@ def _draw(ax: Axes, frames: Frames, index: int, centre: np.ndarray) -> None:
     place = scaled * in_3d(box)
     colours = colormaps["tab10"](frames.kind % 10)[:, :3]
     colours = (0.35 + 0.65 * colours) * (0.45 + 0.55 * scaled[:, 2:])
-    bodies = np.broadcast_to(np.diag(axes), (len(place), 3, 3))
+    axes = axes[frames.kind][:, None]
+    bodies = axes * np.eye(3)
     if turns is not None:
         bodies = Rotation.from_quat(np.roll(turns[index], -1, -1)).as_matrix() * axes
         dots = place + bodies[..., 2 if frames.dimension == 3 else 0] * (1 - _DOT)
         # A dot lies just over its body if it faces the viewer, and else is hidden under it.
         dots[:, 2] = place[:, 2] + np.where(dots[:, 2] >= place[:, 2], 1e-9, -1e-9)
         place, colours = np.concatenate([place, dots]), np.concatenate([colours, 0.3 * colours])
-        bodies = np.concatenate(
-            [bodies, np.broadcast_to(_DOT * axes.min() * np.eye(3), bodies.shape)]
-        )
+        bodies = np.concatenate([bodies, _DOT * axes.min(-1, keepdims=True) * np.eye(3)])
     order = np.argsort(place[:, 2], kind="stable")
     # An ellipsoid's outline is the ellipse of its first two rows.
     directions, radii, _ = np.linalg.svd(bodies[order, :2])

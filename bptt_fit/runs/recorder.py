@@ -49,6 +49,7 @@ class Recorder:
             state = from_plain({name: stored[name] for name in like}, like)
             self.carry = Carry(state["final_params"], **state["checkpoint"])
             require_alike({name: stored.read(name, slice(0)) for name in stored.history}, empty)
+        self._earlier = _earlier(stored) if stored else None
         self._writer = Writer(header, empty)
         self._committed_at = self._appended_at = time.monotonic()
 
@@ -68,7 +69,10 @@ class Recorder:
     def commit(self, status: Status, message: str = "") -> None:
         """Publish everything so far."""
         self._committed_at = time.monotonic()
-        self._writer.commit(replace(self.header, status=status, message=message), self._state({}))
+        self._writer.commit(
+            replace(self.header, status=status, message=message),
+            self._state({"earlier": self._earlier}),
+        )
 
     def finish(self, closing: Mapping[str, PyTree]) -> None:
         """Publish the run as finished, with the `closing` trees. It must have been committed."""
@@ -79,6 +83,14 @@ class Recorder:
     def _state(self, closing: Mapping[str, PyTree]) -> dict[str, tree.Tree]:
         given = {name: value for name, value in closing.items() if value is not None}
         return dict(to_plain(jax.device_get(_split(self.carry)) | given) | self._constants)
+
+
+def _earlier(run: Run) -> tree.Tree:
+    """What a run that is being extended had come to, which is kept until it is finished again."""
+    if run.status != "finished":
+        return run.read("earlier") if "earlier" in run else None
+    names = ("final_params", "uncertainty", "model", "evaluation")
+    return {name: run[name] for name in names if name in run}
 
 
 def stored_rows(run: Run, names: tuple[str, ...]) -> Iterator[dict[str, Any]]:

@@ -6,7 +6,9 @@ ask for more iterations, or gain a plot, and still go on with its run.
 
 import ast
 import dis
+import functools
 import inspect
+import json
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,14 +19,18 @@ from typing import Any
 
 from bptt_fit.runs import scripts
 
+_RUNNERS = ("train", "diagnose")
+
 
 def essence(experiment: Callable[..., Any]) -> str:
     """The statements that `experiment` depends on, with the modules beside its script."""
     file, _ = scripts.origin(experiment)
     function = scripts.unwrapped(experiment)
-    if file and file.is_file():
-        return "\n".join(_of_script(file, getattr(function, "__qualname__", "").split(".")[0]))
-    return "\n".join(_of_cell(function, set()))
+    if not (file and file.is_file()):
+        return "\n".join(_of_value("", experiment, getattr(function, "__globals__", {}), set()))
+    names = {name for name, value in function.__globals__.items() if value is experiment}
+    names.add(function.__qualname__.split(".")[0])
+    return _of_script(function, file, frozenset(names))
 
 
 def text(experiment: Callable[..., Any]) -> str | None:
@@ -32,66 +38,111 @@ def text(experiment: Callable[..., Any]) -> str | None:
     file, _ = scripts.origin(experiment)
     function = scripts.unwrapped(experiment)
     if file and file.is_file():
-        return decode_source(file.read_bytes())
+        return _script(function, file)
     with suppress(OSError, TypeError):  # typed at a prompt that keeps no source
         return inspect.getsource(function)
     return None
 
 
-def _of_script(file: Path, name: str) -> Iterator[str]:
-    module = _parsed(file.read_bytes())
-    statements = [node for node in module.body if not _is_main_block(node)]
-    if not any(name in _assigned(node) for node in statements):
-        statements = module.body  # it is defined in that block, or has no name
-    needed, used = {name}, [name == "<lambda>"] * len(statements)
-    while more := [k for k, s in enumerate(statements) if not used[k] and _assigned(s) & needed]:
-        for k in more:
-            used[k] = True
-            needed |= _loaded(compile(ast.Module([statements[k]], []), file, "exec"))
-    kept = [node for node, is_used in zip(statements, used, strict=True) if is_used]
-    yield from map(ast.unparse, kept)
-    yield from _neighbours(ast.Module(kept, []), file.parent, {file})
+# Both are kept for each function, since editing its file does not change a running script.
+@functools.lru_cache(16)
+def _script(function: Callable[..., Any], file: Path) -> str:
+    return decode_source(file.read_bytes())
 
 
-def _neighbours(module: ast.Module, folder: Path, seen: set[Path]) -> Iterator[str]:
-    """The modules in `folder` that `module` imports, and those that they do."""
+@functools.lru_cache(16)
+def _of_script(function: Callable[..., Any], file: Path, names: frozenset[str]) -> str:
+    body = _parsed(_script(function, file)).body
+    opened = lambda node: node.body if _is_main_block(node) else [node]
+    statements = [statement for node in body for statement in opened(node)]
+    runs = [any(map(_is_run, ast.walk(statement))) for statement in statements]
+    plain = [isinstance(s, ast.Expr | ast.Assign | ast.For) for s in statements]
+    end = next((k for k, run in enumerate(runs) if run and plain[k]), len(statements))
+    # What is called after the fit, such as a plot, cannot have changed it.
+    affected = [
+        _assigned(s) | (_called_on(s) if k < end else set()) for k, s in enumerate(statements)
+    ]
+    needed, used = {*names, "*"}, [run and "<lambda>" in names for run in runs]
+    while True:
+        kept = [statement for statement, is_used in zip(statements, used, strict=True) if is_used]
+        needed |= _loaded(compile(ast.Module(kept, []), file, "exec"))
+        if (
+            more := [was or bool(x & needed) for was, x in zip(used, affected, strict=True)]
+        ) == used:
+            break
+        used = more
+    module = ast.Module(kept, [])
+    return "\n".join([ast.unparse(module), *_neighbours(module, file, file.parent, {file})])
+
+
+def _neighbours(module: ast.Module, file: Path, folder: Path, seen: set[Path]) -> Iterator[str]:
+    """The modules under the script's `folder` that `module` imports, and those that they do."""
     for node in ast.walk(module):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            base = getattr(node, "module", None) or ""
-            for name in [base, *(f"{base}.{alias.name}".strip(".") for alias in node.names)]:
-                file = folder / f"{name.replace('.', '/')}.py"
-                if file not in seen and file.is_file():
-                    seen.add(file)
-                    yield ast.unparse(neighbour := _parsed(file.read_bytes()))
-                    yield from _neighbours(neighbour, folder, seen)
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        level, base = getattr(node, "level", 0), getattr(node, "module", None) or ""
+        for alias in node.names:
+            place = file.parents[level - 1] if level else folder
+            parts = f"{base}.{alias.name}".strip(".").split(".")
+            for part in parts * (parts[0] != "bptt_fit"):  # a script may lie beside a checkout
+                place /= part
+                for other in (place.with_suffix(".py"), place / "__init__.py"):
+                    if other not in seen and other.is_file():
+                        seen.add(other)
+                        body = [
+                            s for s in _parsed(other.read_bytes()).body if not _is_main_block(s)
+                        ]
+                        yield ast.unparse(neighbour := ast.Module(body, []))
+                        yield from _neighbours(neighbour, other, folder, seen)
 
 
-def _of_cell(function: Any, seen: set[str]) -> Iterator[str]:
-    """A notebook has no file: take the function, and the functions and numbers that it names."""
-    if not inspect.isfunction(function):
-        return
-    with suppress(OSError, SyntaxError):
-        yield ast.unparse(_parsed(textwrap.dedent(inspect.getsource(function))))
-    for name in sorted(_loaded(function.__code__) & function.__globals__.keys() - seen):
-        seen.add(name)
-        value = inspect.unwrap(x) if callable(x := function.__globals__[name]) else x
-        if isinstance(value, int | float | str):
-            yield f"{name} = {value!r}"
-        elif getattr(value, "__globals__", None) is function.__globals__:
-            yield from _of_cell(value, seen)
+def _of_value(name: str, value: Any, notebook: dict[str, Any], seen: set[str]) -> Iterator[str]:
+    """A notebook has no file: take a function, and the code and plain data that it names."""
+    if isinstance(value, functools.partial):
+        yield from _of_value(name, [value.args, value.keywords], notebook, seen)
+        yield from _of_value(name, value.func, notebook, seen)
+    elif inspect.isclass(value) and value.__module__ == notebook.get("__name__"):
+        for member, content in vars(value).items():
+            if inspect.isfunction(content) or not member.startswith("__"):
+                yield from _of_value(f"{name}.{member}", content, notebook, seen)
+    elif not callable(value):
+        with suppress(TypeError, ValueError):
+            yield f"{name} = {json.dumps(value)}"
+    elif getattr(function := inspect.unwrap(value), "__globals__", None) is notebook:
+        with suppress(OSError, SyntaxError):
+            yield ast.unparse(_parsed(textwrap.dedent(inspect.getsource(function))))
+        for other in sorted(_loaded(function.__code__) & notebook.keys()):
+            if other not in seen:
+                seen.add(other)
+                yield from _of_value(other, notebook[other], notebook, seen)
 
 
 def _parsed(source: str | bytes) -> ast.Module:
+    """With no docstrings, and nothing in a call of `train` but the experiment."""
     module = ast.parse(source)
     for node in ast.walk(module):
         kinds = ast.Module, ast.ClassDef, ast.FunctionDef
         if isinstance(node, kinds) and ast.get_docstring(node) is not None:
-            node.body = node.body[1:] or [ast.Pass()]
+            node.body = node.body[1:] or [ast.Pass(lineno=1, col_offset=0)]
+        elif isinstance(node, ast.Call) and _is_run(node):
+            node.args, node.keywords = node.args[:1], []
     return module
+
+
+def _is_run(node: ast.AST) -> bool:
+    forms = [f"{module}{name}" for name in _RUNNERS for module in ("", "bf.", "bptt_fit.")]
+    return isinstance(node, ast.Call) and ast.unparse(node.func) in forms
 
 
 def _is_main_block(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
+
+
+def _called_on(statement: ast.stmt) -> set[str]:
+    """`table` for the statement `table.update(...)`, and `np` for `np.random.seed(...)`."""
+    if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
+        return set()
+    return {node.id for node in ast.walk(statement.value.func) if isinstance(node, ast.Name)}
 
 
 def _assigned(statement: ast.AST) -> set[str]:

@@ -144,7 +144,8 @@ def _recorded(run: Run) -> frozenset[str]:
 
 
 def _stride(run: Run) -> int | None:
-    return int(run.read("trajectory/step", 1)) if "trajectory" in run else None
+    stride: int | None = run.provenance[-1]["trajectory"]
+    return stride
 
 
 def _complete(run: Run, request: Request) -> bool:
@@ -160,5 +161,8 @@ def _go_on(experiment: Experiment, asked: Header, stored: Run | None, request: R
         request = request._replace(
             record=_recorded(stored), stride=request.stride or _stride(stored)
         )
-    entry = asked.provenance[0] | {"first_iteration": header.iterations}
+    entry = asked.provenance[0] | {
+        "first_iteration": header.iterations,
+        "trajectory": request.stride,
+    }
     fit(experiment, replace(header, provenance=[*header.provenance, entry]), stored, request)

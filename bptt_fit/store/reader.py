@@ -84,6 +84,8 @@ class Reader:
     def read(self, path: str, index: int | slice | None) -> tree.Tree:
         """The tree at `path`, or `index` along the first axis of each of its arrays."""
         if path.split("/")[0] not in self.history:
+            if isinstance(index, slice) and (index.step or 1) < 0:  # HDF5 reads only forwards
+                return tree.combine(lambda array: array[index], self.read(path, None))
             with self._file() as file:
                 return tree.read(file[path], ... if index is None else index)
         rows = range(self.fields["iterations"])[slice(None) if index is None else index]
@@ -95,9 +97,9 @@ class Reader:
             return tree.combine(lambda x: x[::-1], self._rows([path], rows[::-1])[path])
         return self._rows([path], rows)[path]
 
-    def read_history(self, index: slice) -> dict[str, tree.Tree]:
-        """These rows of the whole history."""
-        return dict(self._rows(self.history, range(self.fields["iterations"])[index]))
+    def read_history(self, index: slice, paths: list[str] | None = None) -> dict[str, tree.Tree]:
+        """These rows of `paths`, or of the whole history, opening each part once."""
+        return dict(self._rows(paths or self.history, range(self.fields["iterations"])[index]))
 
     def _rows(self, paths: list[str], rows: range) -> tree.Tree:
         pieces = []

@@ -54,7 +54,7 @@ class Run(Header):
         By default it has every array with one number an iteration, and the parameters and metrics
         of up to 64. Name `paths`, of arrays or groups, for others.
         """
-        return tables.history(self, paths)
+        return tables.history(self, self._reader, paths)
 
     def keys(self) -> list[str]:
         """The path of every array."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bptt_fit.errors import InputError
+from bptt_fit.store.reader import Reader
 
 if TYPE_CHECKING:
     import pandas
@@ -20,7 +21,7 @@ _SMALL = 64
 _TREES = ("params", "grad", "grad_error", "free_grad")
 
 
-def history(run: "Run", asked: Sequence[str]) -> "pandas.DataFrame":
+def history(run: "Run", reader: Reader, asked: Sequence[str]) -> "pandas.DataFrame":
     """The table of `Run.table`."""
     import pandas
 
@@ -37,9 +38,8 @@ def history(run: "Run", asked: Sequence[str]) -> "pandas.DataFrame":
             "name fewer arrays, or read them with run[path]"
         )
     columns: dict[str, Any] = {}
-    for path in paths:
-        array = run[path]
-        array = array.astype(np.float32) if array.dtype.kind == "V" else array  # bfloat16
+    for path, stored in reader.read_history(slice(None), paths).items():
+        array = stored.astype(np.float32) if stored.dtype.kind == "V" else stored  # bfloat16
         for index in np.ndindex(array.shape[1:]):
             columns[entry_name(path, index)] = array[:, *index]
     return pandas.DataFrame(columns, pandas.RangeIndex(run.iterations, name="iteration"))

@@ -33,6 +33,7 @@ def read(tmp_path):
         ",r,g\n,1,-0.001\n,0.5,1250.5\n,0.25,0\n",
         '# gmx rdf 2 3\n@ title "1 2"\n@TYPE xy\n 0.25 0\n 0.5 1250.5\n 1 -0.001\n&\n',
         "name,r,g,remarks\na,0.25,0,\nb,0.5,1250.5,peak\nc,1,-0.001,ok\n",
+        "Temperature,300\nr,g\nnm,-\n0.25,0\n0.5,1250.5\n1,-0.001\n",
         "| r | g |\n|---|---|\n| 0.25 | 0 |\n| 0.5 | 1250.5 |\n| 1 | -0.001 |\n",
         "r (Å),g\n0.25,0\n0.5,1250.5\n1,-0.001".encode("cp1252"),
     ],
@@ -56,6 +57,7 @@ def test_numbers_come_back_exactly(tmp_path_factory, values, separator, style):
 def test_more_columns_must_be_chosen(read, header):
     text = f"{header}\n0,0.25,0\n1,0.5,1250.5\n2,1,-0.001\n"
     assert read(text, ("r", "G")) == read(text, (1, -1)) == [X, Y]
+    assert read(text.replace("\n0,", "\n-,nm,-\n0,"), ("r", "g")) == [X, Y]
     with pytest.raises(ValueError, match=r"3 columns, \['N', 'R', 'g'\]\. Say which"):
         read(text)
     with pytest.raises(ValueError, match="'h' is not exactly one"):
@@ -75,6 +77,8 @@ def test_a_comma_that_may_mark_thousands_must_be_explained(read):
         ("0.1,1\n0.2,\n0.3,1", "line 2 has"),
         ("0.1,nan\n0.2,1\n0.3,1", "line 1 has"),
         ("#DIV/0!,1\n0.2,1\n0.3,1", "line 1 has"),
+        ("0,1\n0.2,0.5\n0.3,1.5", "header or a point"),
+        ("0.1,0,core\n0.2,1\n0.3,1\n0.4,1", "line 1 has more columns"),
         ("0.1,1\n0.2,1\n0.3", "line 3 has"),
         ("0.1 1\n0.2 1\n0.3 2\n0.4 l.5", "line 4 has"),
         ("0.1 1 7\n0.2 1\n0.3 1\n0.4 1", "line 1 has more columns"),

@@ -96,7 +96,27 @@ def test_frames_from_the_formats_own_writers(tmp_path):
         assert_allclose(frames.position, [salt.positions] * 2, atol=1e-6, err_msg=name)
         assert_array_equal(frames.box, np.full((2, 3), 5.0))
         assert frames.orientation is None
-    assert bf.read_frames(tmp_path / "a.xyz").kind.tolist() == [0, 1] * 4
+    assert bf.read_frames(tmp_path / "a.xyz").kind.tolist() == [1, 0] * 4
+
+
+def test_xyz_with_its_own_species_in_any_order(tmp_path):
+    head = '2\nLattice="4 0 0 0 4 0 0 0 4" Properties=id:I:1:species:S:1:pos:R:3:orientation:R:4\n'
+    first, second = "1 Type_B 1 0 0 0 0 0 1\n", "2 Type_A 2 0 0 1 0 0 0\n"
+    (tmp_path / "a.xyz").write_text(head + first + second + head + second + first)
+    frames = bf.read_frames(tmp_path / "a.xyz")
+    assert frames.position[..., 0].tolist() == [[1, 2]] * 2 and frames.kind.tolist() == [1, 0]
+    assert frames.orientation[1].tolist() == [[1, 0, 0, 0], [0, 1, 0, 0]]
+
+
+def test_each_kind_has_the_size_of_its_own_core(tmp_path):
+    r = np.linspace(0.01, 2, 200)
+    energy = (np.array([[0.6, 0.9], [0.9, 1.2]])[..., None] / r) ** 12
+    model = {"kind": np.arange(12) % 2, "kT": np.ones(()), "potential": {"r": r, "energy": energy}}
+    bf.export(altered(tmp_path / "run.h5", model=model), tmp_path / "a.gsd")
+    with gsd.hoomd.open(tmp_path / "a.gsd") as file:
+        assert_allclose(
+            [x["diameter"] for x in file[0].particles.type_shapes], [0.6, 1.2], atol=0.011
+        )
 
 
 FRAME = '1\nLattice="{}"\nH 0 0 1\n'

@@ -115,7 +115,7 @@ def test_stopping_and_going_on_changes_no_bit(tmp_path, out, monkeypatch):
             bf.train(experiment, 6, out)
     stopped = bf.load(out)
     assert (stopped.status, len(stopped["loss"])) == ("interrupted", 4)
-    assert "evaluation" not in stopped
+    assert "evaluation" not in stopped and "earlier/evaluation/key" in stopped
     resumed = bf.train(experiment, 6, out)
     assert_same(resumed, whole)
     assert [entry["first_iteration"] for entry in resumed.provenance] == [0, 2, 4]
@@ -196,6 +196,22 @@ def test_a_finished_run_is_left_alone_and_another_is_refused(out, capsys):
     with sole_writer(out), pytest.raises(OSError, match="another process"):
         bf.train(experiment, 9, out)
     assert (out.stat().st_mtime_ns, out.read_bytes()) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"record": ["gradient"]}, "record takes any of"),
+        ({"record": ["gradients"]}, "cannot be added to past iterations"),
+        ({"trajectory": 5}, r"needs a simulation with a `\.dynamics`"),
+    ],
+)
+def test_what_cannot_be_recorded_is_refused_and_the_run_left_alone(out, arguments, cause):
+    bf.train(by_hand(), 1, out)
+    before = out.read_bytes()
+    with pytest.raises(ValueError, match=cause):
+        bf.train(by_hand(), 2, out, **arguments)
+    assert out.read_bytes() == before
 
 
 def test_another_file_is_not_overwritten(out):
