@@ -62,7 +62,9 @@ def test_the_gradient_and_curvature_of_a_loss_of_averages(name, copies):
     assert_allclose(rows @ rows.T, 2 * jacobian @ jacobian.T + np.diag([0, 0.2]), rtol=0.1)
 
 
-@pytest.mark.parametrize(("name", "copies"), [("truncated", 10), ("reweighting", 1)])
+@pytest.mark.parametrize(
+    ("name", "copies"), [pytest.param("truncated", 10, marks=pytest.mark.slow), ("reweighting", 1)]
+)
 def test_the_error_is_that_of_running_without_each_replica(x64, name, copies):
     simulation, start = ESTIMATORS[name](TRAP, moments(copies)), replicas(TRAP, PARAMS, 5)
     others = np.array([np.delete(np.arange(5), k) for k in range(5)])
@@ -142,7 +144,9 @@ def test_curvature_costs_nothing_until_a_rule_asks():
     assert "eigh" in program(ask=True) and "eigh" not in program(ask=False)
 
 
-@pytest.mark.parametrize("name", ["truncated", "full", "evolution"])
+@pytest.mark.parametrize(
+    "name", ["truncated", "full", pytest.param("evolution", marks=pytest.mark.slow)]
+)
 def test_a_mean_squared_displacement(name):
     def step(diffusion, state):
         key, draw = jax.random.split(state["key"])

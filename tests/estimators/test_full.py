@@ -90,6 +90,7 @@ def test_a_burn_in_makes_it_inexact_and_still_its_shares_are_not_clipped():
         simulation.replace(windows=3)
 
 
+@pytest.mark.slow
 def test_the_dragged_trap_finds_the_least_work_and_both_jumps():
     steps, end = 100, 5.0
 

@@ -27,6 +27,7 @@ def test_a_wrong_value_gets_one_line(tmp_path, capsys, setting):
     assert setting.split("=")[0] in line
 
 
+@pytest.mark.slow
 def test_the_whole_step_lowers_for_cuda_without_a_host_callback():
     experiment = curvature.experiment(steps_per_window=100)
     params, keys = experiment.params, jax.random.split(jax.random.key(0), experiment.replicas)

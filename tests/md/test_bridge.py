@@ -260,6 +260,7 @@ def test_errors_name_the_cure():
         from_jax_md(trap, lattice(), neighbors=partition.neighbor_list(displacement, SIDE, 1.0))
 
 
+@pytest.mark.slow
 def test_lennard_jones_experiment_recovers_sigma(tmp_path):
     settings = {"sigma": 1.05, "start": 0.9, "iterations": 25}
     fit = train(experiment, out=tmp_path / "run.h5", settings=settings, quiet=True)

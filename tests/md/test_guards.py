@@ -226,13 +226,15 @@ def mixture(species):
     return md.langevin(interaction, n=4, box=(5, 5), kT=1.0, dt=0.005)
 
 
-def test_an_asymmetric_table_is_refused_or_under_train_reported(tmp_path):
+def test_an_asymmetric_table_is_refused_and_later_is_a_caution(tmp_path):
     dynamics, params = mixture([0, 1, 0, 1]), {"table": np.array([[1.0, 2.0], [3.0, 1.0]])}
     with pytest.raises(ValueError, match="table of species must be symmetric"):
         dynamics.init(KEY, params)
     experiment = experiment_of(dynamics, lambda p, state: p["table"].sum(), params)
-    with pytest.warns(UserWarning, match="table of species must be symmetric"):
+    with pytest.raises(ValueError, match="table of species must be symmetric"):
         bf.train(experiment, 1, tmp_path / "run.h5", quiet=True)
+    cautions = jax.jit(dynamics.cautions)(params)
+    assert any(flag for sentence, flag in cautions.items() if "must be symmetric" in sentence)
 
 
 def test_a_symmetric_matrix_of_traced_parameters_is_accepted():
