@@ -28,12 +28,12 @@ def bounds(experiment: Experiment, params: Params) -> dict[str, Params]:
     return dict(zip(("lower", "upper"), resolve(params, *given), strict=True))
 
 
-def closing(experiment: Experiment, run: Run, params: Params, stride: int | None) -> PyTree:
+def closing(
+    experiment: Experiment, run: Run, params: Params, stride: int | None, window: int | None
+) -> PyTree:
     """The trees that only a finished run has, by name; None for those that this one lacks."""
     dynamics, path = dynamics_of(experiment), None
     if stride:
-        known = run.iterations and "steps_per_window" in run
-        window = int(run.read("steps_per_window", -1)) if known else None
         key = stream_key(run.seed, Stream.TRAJECTORY)
         path = trajectory(experiment, params, key, stride, window)
     return {

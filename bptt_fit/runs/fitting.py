@@ -62,7 +62,7 @@ def fit(experiment: Experiment, header: Header, stored: Run | None, request: Req
                 watch.cautions(recorder.iterations, final, recorder.header.cautions)
             if not untouched():
                 recorder.commit("running")  # the check may be long, and may be killed
-            last = closing(experiment, load(header.path), params, request.stride)
+            last = closing(experiment, load(header.path), params, request.stride, course.window)
         except StorageError:
             raise
         except BaseException as error:
