@@ -10,8 +10,10 @@ __all__ = [
     "Dynamics",
     "Experiment",
     "GradientWarning",
+    "Run",
     "__version__",
     "adaptive_grad_clip",
+    "analysis",
     "bounds_params",
     "canonicalize_grad_results",
     "diagnose",
@@ -38,7 +40,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from bptt_fit import md, optim, plot
+    from bptt_fit import analysis, md, optim, plot
     from bptt_fit.errors import GradientWarning
     from bptt_fit.estimators import (
         ensemble_loss,
@@ -62,13 +64,14 @@ if TYPE_CHECKING:
         unitwise_clip,
     )
     from bptt_fit.runs import Experiment, diagnose, train
-    from bptt_fit.store import load
+    from bptt_fit.store import Run, load
     from bptt_fit.types import Dynamics
 else:
     # Names are imported on first use, so that reading a run does not wait for JAX.
-    _SUBPACKAGES = ("md", "optim", "plot")
+    _SUBPACKAGES = ("analysis", "md", "optim", "plot")
     _HOMES = {
         "Dynamics": "types",
+        "Run": "store",
         "Experiment": "runs",
         "GradientWarning": "errors",
         "TIME_WEIGHT_FN": "pipeline",

@@ -1,0 +1,133 @@
+"""Sharp measures of stored frames, in NumPy, for checks and notebooks.
+
+None shares code with the smooth observables of `md`, from which losses are built. Positions lie in
+a periodic, rectangular box whose sides are `box`, and need not be wrapped into it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.optimize import least_squares
+from scipy.sparse import coo_array, csgraph
+from scipy.spatial import KDTree
+
+from bptt_fit.errors import InputError
+
+__all__ = ["bonds", "clusters", "fit_sphere", "radial_distribution"]
+
+_TAIL = 5  # widths, where a Gaussian is below 4e-6
+_BINS_PER_WIDTH = 20
+
+
+class Bonds(NamedTuple):
+    """Each bond twice, once from either end: `vector` `[bond, d]` runs from `i` to `j`."""
+
+    i: np.ndarray
+    j: np.ndarray
+    vector: np.ndarray
+
+
+class Cluster(NamedTuple):
+    """The particles' numbers, and their positions unwrapped by following the bonds."""
+
+    members: np.ndarray
+    position: np.ndarray
+
+
+def bonds(position: ArrayLike, box: ArrayLike, cutoff: float) -> Bonds:
+    """The pairs within `cutoff` in one frame `[n, d]`, as the arrays `i`, `j` and `vector`.
+
+    Each comes twice, so `np.bincount(i, minlength=n)` counts every particle's neighbours.
+    """
+    tree, sides = _tree(position, box, cutoff), np.asarray(box, float)
+    pairs = tree.query_pairs(cutoff, output_type="ndarray")
+    i, j = np.concatenate([pairs, pairs[:, ::-1]]).T
+    vector = tree.data[j] - tree.data[i]
+    return Bonds(i, j, vector - sides * np.round(vector / sides))
+
+
+def clusters(position: ArrayLike, box: ArrayLike, cutoff: float) -> list[Cluster]:
+    """The groups that bonds within `cutoff` join in one frame `[n, d]`, largest first.
+
+    Each has its `members`, and their `position` in one piece, even if it straddles the box's edge.
+    """
+    i, j, _ = bonds(position, box, cutoff)
+    place, sides = np.array(position, float), np.asarray(box, float)
+    n = len(place)
+    labels = csgraph.connected_components(coo_array((np.ones(len(i)), (i, j)), (n, n)))[1]
+    # One walk covers all clusters, from an extra node that is tied to a member of each.
+    roots = np.unique(labels, return_index=True)[1]
+    ends = np.append(i, np.full(len(roots), n)), np.append(j, roots)
+    graph = coo_array((np.ones(len(ends[0])), ends), (n + 1, n + 1))
+    order, parent = csgraph.breadth_first_order(graph.tocsr(), n)
+    for member in order[1 + len(roots) :]:
+        place[member] -= sides * np.round((place[member] - place[parent[member]]) / sides)
+    groups = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
+    return [Cluster(group, place[group]) for group in sorted(groups, key=len, reverse=True)]
+
+
+def fit_sphere(points: ArrayLike) -> tuple[np.ndarray, float]:
+    """The centre and radius of the sphere nearest to `points` `[n, 3]`.
+
+    Fewer than five points test no sphere, so their radius is infinite.
+    """
+    points = np.asarray(points, float)
+    if points.ndim != 2 or points.shape[1] != 3 or not len(points):
+        raise InputError(f"fit_sphere takes points [n, 3]; got shape {list(points.shape)}.")
+    middle = points.mean(0)
+    if len(points) < 5:
+        return middle, np.inf
+    _, spreads, axes = np.linalg.svd(points - middle, full_matrices=False)
+    size = spreads[0] / np.sqrt(len(points))
+    scaled = (points - middle) / size
+
+    def misses(centre: np.ndarray) -> np.ndarray:
+        distances = np.linalg.norm(scaled - centre, axis=1)
+        return np.asarray(distances - distances.mean())
+
+    # A cap may bend either way, and a closed shell neither.
+    fits = [least_squares(misses, side * axes[-1]) for side in (2, -2, 0.1)]
+    centre = middle + size * min(fits, key=lambda fit: fit.cost).x
+    return centre, float(np.linalg.norm(points - centre, axis=1).mean())
+
+
+def radial_distribution(
+    position: ArrayLike, box: ArrayLike, r: ArrayLike, width: float
+) -> np.ndarray:
+    """g at the distances `r` `[k]`, averaged over the frames `[frame, n, d]`.
+
+    As in `md.radial_distribution`, it is smoothed by a Gaussian whose standard deviation is
+    `width`, and pairs are normalised by N²/2V.
+    """
+    frames, distances = np.asarray(position), np.asarray(r, float)
+    if frames.ndim != 3 or not len(frames) or distances.ndim != 1 or not width > 0:
+        raise InputError(
+            "radial_distribution takes positions [frame, n, d], distances [k] and a width above "
+            f"zero; got shapes {list(frames.shape)} and {list(distances.shape)}, and {width}."
+        )
+    reach, (n, dimension) = distances.max() + _TAIL * width, frames.shape[1:]
+    count = int(np.ceil(reach / width * _BINS_PER_WIDTH))
+    lengths = (np.linalg.norm(bonds(frame, box, reach).vector, axis=1) for frame in frames)
+    found = sum(np.histogram(each, count, (0, reach))[0] for each in lengths) / len(frames)
+    centres = (np.arange(count) + 0.5) * reach / count
+    shell = 2 * (dimension - 1) * np.pi * centres ** (dimension - 1)
+    kernel = np.exp(-0.5 * ((distances[:, None] - centres) / width) ** 2)
+    return np.asarray(kernel @ (found / shell) * np.prod(box) / n**2 / (width * np.sqrt(2 * np.pi)))
+
+
+def _tree(position: ArrayLike, box: ArrayLike, reach: float) -> KDTree:
+    place, sides = np.asarray(position, float), np.asarray(box, float)
+    if place.ndim != 2 or sides.shape != place.shape[1:]:
+        raise InputError(
+            "Expected one frame, with position [n, d] and box [d]; got "
+            f"{list(place.shape)} and {list(sides.shape)}. Loop over the frames."
+        )
+    if not np.isfinite(place).all():
+        raise InputError("This frame holds NaN or infinity. Leave it out.")
+    if not 0 < reach <= sides.min() / 2:
+        raise InputError(
+            f"The range must be above 0 and at most half of the box, {sides.min() / 2:g}; "
+            f"got {reach:g}."
+        )
+    return KDTree(place % sides % sides, boxsize=sides)  # rounding can make the first equal a side
