@@ -34,6 +34,7 @@ __all__ = [
     "relative_entropy",
     "reweighting",
     "state_points",
+    "sweep",
     "train",
     "truncated_bptt",
     "unitwise_clip",
@@ -64,7 +65,9 @@ if TYPE_CHECKING:
         unitwise_clip,
     )
     from bptt_fit.runs import Experiment, diagnose, train
-    from bptt_fit.store import Run, load
+    from bptt_fit.store import Run
+    from bptt_fit.store.folder import load
+    from bptt_fit.sweeps.sweeping import sweep
     from bptt_fit.types import Dynamics
 else:
     # Names are imported on first use, so that reading a run does not wait for JAX.
@@ -85,7 +88,7 @@ else:
         "fit_bptt": "pipeline",
         "full_bptt": "estimators",
         "get_grad_time_weights": "pipeline",
-        "load": "store",
+        "load": "store.folder",
         "map_into_bounds": "pipeline",
         "normalize_param": "pipeline",
         "read_curve": "exchange",
@@ -93,6 +96,7 @@ else:
         "relative_entropy": "estimators",
         "reweighting": "estimators",
         "state_points": "estimators",
+        "sweep": "sweeps.sweeping",
         "train": "runs",
         "truncated_bptt": "estimators",
         "unitwise_clip": "pipeline",

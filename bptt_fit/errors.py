@@ -13,6 +13,10 @@ class StorageError(Error, OSError):
     """A run's file cannot be read or written."""
 
 
+class BusyError(StorageError):
+    """Another process is writing the file."""
+
+
 class MissingRunError(InputError, FileNotFoundError):
     """There is no file where a run was expected."""
 
@@ -23,3 +27,7 @@ class FitError(Error, RuntimeError):
 
 class GradientWarning(UserWarning):
     """A verdict says that a fit's gradient is not worth following."""
+
+
+class SweepWarning(UserWarning):
+    """Members of a sweep have failed, or have raised warnings."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from bptt_fit import __version__
-from bptt_fit.cli import fitting, reading
+from bptt_fit.cli import fitting, reading, sweeping
 from bptt_fit.cli.console import say
 from bptt_fit.errors import Error, InputError
 
@@ -50,5 +50,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     fitting.add_commands(commands)
+    sweeping.add_commands(commands)
     reading.add_commands(commands)
     return parser

@@ -2,16 +2,13 @@
 
 import argparse
 import inspect
-import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from bptt_fit.cache import cache_root
+from bptt_fit.cache import keep_compiled_code, quiet_cache
 from bptt_fit.errors import InputError
 
 _Action: TypeAlias = Callable[[argparse.Namespace, Any, dict[str, Any]], None]
@@ -20,31 +17,17 @@ _Action: TypeAlias = Callable[[argparse.Namespace, Any, dict[str, Any]], None]
 
 def add_commands(commands: Any) -> None:
     """Add them to argparse's subparsers."""
-    add = _experiment_command(
+    add = experiment_command(
         commands,
         "run",
         _run,
         "fit an experiment and store the run",
         "Fit an experiment and store the run. Repeat the command to go on with it.",
     )
-    add("--iterations", type=int, metavar="N", help="where to stop (default: the experiment's own)")
     add("--out", metavar="FILE", help="default: runs/NAME_SETTINGS_seed=N.h5")
-    add(
-        "--record",
-        action="append",
-        default=[],
-        choices=["gradients", "snapshots"],
-        help="also keep these of each iteration; may be repeated",
-    )
-    add(
-        "--trajectory",
-        type=int,
-        metavar="STRIDE",
-        help="record a replica under the final parameters, every STRIDE steps",
-    )
-    add("--allow-edits", action="store_true", help="go on with the run though its code has changed")
+    training_options(add)
 
-    add = _experiment_command(
+    add = experiment_command(
         commands,
         "diagnose",
         _diagnose,
@@ -61,7 +44,26 @@ def add_commands(commands: Any) -> None:
     add("--out", metavar="FILE", help="the picture (default: runs/NAME_SETTINGS_diagnosis.png)")
 
 
-def _experiment_command(
+def training_options(add: Callable[..., Any]) -> None:
+    """Add the options that are passed on to `train`."""
+    add("--iterations", type=int, metavar="N", help="where to stop (default: the experiment's own)")
+    add(
+        "--record",
+        action="append",
+        default=[],
+        choices=["gradients", "snapshots"],
+        help="also keep these of each iteration; may be repeated",
+    )
+    add(
+        "--trajectory",
+        type=int,
+        metavar="STRIDE",
+        help="record a replica under the final parameters, every STRIDE steps",
+    )
+    add("--allow-edits", action="store_true", help="go on with the run though its code has changed")
+
+
+def experiment_command(
     commands: Any, name: str, action: _Action, summary: str, description: str
 ) -> Callable[..., Any]:
     """Add a command that takes an experiment and its settings. Returns its `add_argument`."""
@@ -87,10 +89,7 @@ def _experiment_command(
 
 
 def _with_experiment(action: _Action, arguments: argparse.Namespace) -> None:
-    # XLA 0.10 logs a false alarm about the processor for each program that it takes from the cache.
-    # Real failures are raised as exceptions too.
-    if version("jaxlib").startswith("0.10."):
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    quiet_cache()
     from bptt_fit.runs import scripts, settings
 
     if arguments.target is None:
@@ -99,7 +98,7 @@ def _with_experiment(action: _Action, arguments: argparse.Namespace) -> None:
             raise InputError(f"name a script, or a shipped experiment: {names}")
         print(f"{arguments.parser.format_help()}\nshipped experiments: {names}")
         return
-    _keep_compiled_code()  # before the script runs, so that its own choice wins
+    keep_compiled_code()  # before the script runs, so that its own choice wins
     experiment = scripts.find(arguments.target)
     if arguments.help:
         print(f"{arguments.parser.format_help()}\n{_settings_help(experiment)}")
@@ -158,15 +157,3 @@ def _settings_help(experiment: Callable[..., Any]) -> str:
     if len(lines) == 1:
         lines.append("  none")
     return "\n".join([*lines, "", inspect.getdoc(experiment) or ""]).rstrip()
-
-
-def _keep_compiled_code() -> None:
-    """Turn JAX's persistent cache on, unless the user has set it up or it cannot be written."""
-    import jax
-
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = cache_root() / "xla"
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            jax.config.update("jax_compilation_cache_dir", str(folder))

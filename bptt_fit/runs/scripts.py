@@ -17,6 +17,9 @@ from bptt_fit.errors import InputError
 from bptt_fit.runs import settings
 from bptt_fit.runs.experiment import Experiment
 
+PREFIX = "_bptt_fit_script_"
+"""Of a script's module, so that one called, say, random.py does not replace that module."""
+
 
 def shipped() -> list[str]:
     """The names of the experiments that come with the package."""
@@ -84,8 +87,7 @@ def build(experiment: Callable[..., Experiment], values: Mapping[str, Any]) -> E
 
 def _execute(path: Path) -> types.ModuleType:
     """Run a script as `python` would, but not as `__main__`."""
-    # The prefix keeps a script called, say, random.py from replacing that module.
-    module = types.ModuleType(f"_bptt_fit_script_{path.stem.replace('.', '_')}")
+    module = types.ModuleType(f"{PREFIX}{path.stem.replace('.', '_')}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     sys.path.insert(0, str(path.parent))

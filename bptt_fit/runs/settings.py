@@ -81,14 +81,18 @@ class Setting:
         return self.check(text)
 
 
+def signature(experiment: Callable[..., Any]) -> inspect.Signature:
+    """With the annotations evaluated, where they can be."""
+    try:
+        return inspect.signature(experiment, eval_str=True)
+    except NameError:  # an annotation that only a type checker can see
+        return inspect.signature(experiment)
+
+
 def declared(experiment: Callable[..., Any]) -> dict[str, Setting]:
     """The settings of `experiment`. A `**kwargs` adds none, since it would swallow a typo."""
-    try:
-        signature = inspect.signature(experiment, eval_str=True)
-    except NameError:  # an annotation that only a type checker can see
-        signature = inspect.signature(experiment)
     settings = {}
-    for name, argument in signature.parameters.items():
+    for name, argument in signature(experiment).parameters.items():
         if argument.kind in (argument.POSITIONAL_OR_KEYWORD, argument.KEYWORD_ONLY):
             default, hint = argument.default, argument.annotation
             if hint is argument.empty or isinstance(hint, str):

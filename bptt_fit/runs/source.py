@@ -17,13 +17,27 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from bptt_fit.runs import scripts
+from bptt_fit.runs import scripts, settings
 
-_RUNNERS = ("train", "diagnose")
+_RUNNERS = ("train", "diagnose", "sweep", "search")
+
+
+class Packed:
+    """An experiment with its code as it is now, for a process that cannot read that code later."""
+
+    def __init__(self, experiment: Callable[..., Any]) -> None:
+        self.code, self.text = essence(experiment), text(experiment)
+        self.__wrapped__ = experiment
+        self.__signature__ = settings.signature(experiment)  # its annotations may name globals
+
+    def __call__(self, **values: Any) -> Any:
+        return self.__wrapped__(**values)
 
 
 def essence(experiment: Callable[..., Any]) -> str:
     """The statements that `experiment` depends on, with the modules beside its script."""
+    if isinstance(experiment, Packed):
+        return experiment.code
     file, _ = scripts.origin(experiment)
     function = scripts.unwrapped(experiment)
     if not (file and file.is_file()):
@@ -35,6 +49,8 @@ def essence(experiment: Callable[..., Any]) -> str:
 
 def text(experiment: Callable[..., Any]) -> str | None:
     """The whole script, or in a notebook the function, as it was typed."""
+    if isinstance(experiment, Packed):
+        return experiment.text
     file, _ = scripts.origin(experiment)
     function = scripts.unwrapped(experiment)
     if file and file.is_file():

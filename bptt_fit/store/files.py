@@ -9,7 +9,7 @@ from typing import Any
 
 import filelock
 
-from bptt_fit.errors import StorageError
+from bptt_fit.errors import BusyError, StorageError
 
 
 class Draft(io.FileIO):
@@ -95,14 +95,13 @@ def publish(path: Path, content: bytes) -> None:
 @contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
     """Hold the right to publish `path`. The system frees it if this process dies."""
-    path = path.resolve()
-    marker = path.with_name(f".{path.name}.lock")
+    path, marker = path.resolve(), lock_path(path)
     lock = filelock.FileLock(marker, blocking=False)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
-        raise StorageError(
+        raise BusyError(
             f"another process is writing {path}: wait for it, or choose another path"
         ) from None
     except OSError as error:
@@ -114,6 +113,12 @@ def sole_writer(path: Path) -> Iterator[None]:
         with suppress(OSError):
             marker.unlink()
         lock.release()
+
+
+def lock_path(path: Path) -> Path:
+    """The file that is there while `path` has a writer, and after one was killed."""
+    path = path.resolve()
+    return path.with_name(f".{path.name}.lock")
 
 
 def unwritable(path: Path, error: OSError) -> StorageError:

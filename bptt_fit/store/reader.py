@@ -41,7 +41,7 @@ class Reader:
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        with _explained(path):
+        with explained(path):
             self.stream: BinaryIO = path.open("rb")
             if os.fstat(self.stream.fileno()).st_size <= _HELD_IN_MEMORY:
                 with self.stream as whole:
@@ -109,7 +109,7 @@ class Reader:
                 part = part_path(self.path, self.fields["id"], first)
                 try:
                     with (
-                        _explained(part),
+                        explained(part),
                         part.open("rb") as stream,
                         h5py.File(stream, "r") as file,
                     ):
@@ -135,7 +135,7 @@ class Reader:
 
     @contextmanager
     def _file(self) -> Iterator[h5py.File]:
-        with _explained(self.path), h5py.File(self.stream, "r") as file:
+        with explained(self.path), h5py.File(self.stream, "r") as file:
             yield file
 
 
@@ -147,7 +147,8 @@ def _within(rows: range, first: int, stop: int) -> slice:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[Any]:
+def explained(path: Path) -> Iterator[Any]:
+    """Turn what HDF5 raises about a bad file into an error that gives the cure."""
     try:
         yield
     except (Error, FileNotFoundError):

@@ -70,7 +70,7 @@ def parameters(run: "Run") -> list[str]:
 def text(run: "Run") -> str:
     """For a terminal."""
     return "\n".join(
-        f"{'' if number else heading:<11} {_printable(line)}"
+        f"{'' if number else heading:<11} {printable(line)}"
         for heading, lines in facts(run).items()
         for number, line in enumerate(lines)
     )
@@ -81,7 +81,7 @@ def html(run: "Run") -> str:
     cell = 'style="text-align: left; vertical-align: top"'
     rows = (
         f"<tr><th {cell}>{heading}</th>"
-        f"<td {cell}>{'<br>'.join(escape(_printable(line)) for line in lines)}</td></tr>"
+        f"<td {cell}>{'<br>'.join(escape(printable(line)) for line in lines)}</td></tr>"
         for heading, lines in facts(run).items()
     )
     return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
@@ -120,6 +120,6 @@ def _shortened(lines: list[str]) -> list[str]:
     return [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1:,} more"]
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """A name may hold a terminal's control codes, or half of a character."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)

@@ -1,0 +1,89 @@
+"""Dask and submitit behind the `concurrent.futures` interface."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+_TICK = 0.5  # seconds
+
+
+def checked(executor: Any) -> Any:
+    """Refuse what `opened` cannot use."""
+    known = hasattr(executor, "get_executor") or hasattr(executor, "submit_array")
+    if not (executor is None or isinstance(executor, Executor) or known):
+        raise TypeError(
+            "executor must be a concurrent.futures.Executor, a Dask Client or a submitit "
+            f"executor, not {type(executor).__name__}"
+        )
+    return executor
+
+
+@contextmanager
+def opened(executor: Any, workers: int) -> Iterator[Executor]:
+    """What the user gave, as an `Executor`. It is left open, since it is the user's."""
+    if isinstance(executor, Executor):
+        yield executor
+    elif hasattr(executor, "get_executor"):
+        yield executor.get_executor(pure=False)  # a job that is submitted again must run again
+    else:
+        # A local job only watches over its worker's process, for which a thread is enough.
+        with ThreadPoolExecutor(workers) if executor is None else Submitit(executor) as ours:
+            yield ours
+
+
+class Submitit(Executor):
+    """Calls that are submitted together become one job array, as a cluster's owners wish."""
+
+    def __init__(self, executor: Any) -> None:
+        self._executor = executor
+        self._new: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._jobs: dict[Future[Any], Any] = {}
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """The job is requeued after pre-emption or its time if `fn` has a method `checkpoint`."""
+        future: Future[Any] = Future()
+        self._new.put((future, partial(fn, *args, **kwargs) if args or kwargs else fn))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Cancel the jobs that have not ended."""
+        self._closed.set()
+        self._thread.join()
+        for job in self._jobs.values():
+            job.cancel(check=False)
+
+    def _follow(self) -> None:
+        while not self._closed.is_set():
+            self._start(self._gathered())
+            for future, job in list(self._jobs.items()):
+                try:
+                    if job.done():
+                        future.set_result(job.result())
+                except Exception as error:
+                    future.set_exception(error)
+                if future.done():
+                    del self._jobs[future]
+
+    def _gathered(self) -> dict[Future[Any], Callable[[], Any]]:
+        """The calls that arrive until there is a pause, less those that were cancelled."""
+        calls = []
+        with suppress(queue.Empty):
+            while True:
+                calls.append(self._new.get(timeout=_TICK))
+        return {future: call for future, call in calls if future.set_running_or_notify_cancel()}
+
+    def _start(self, calls: dict[Future[Any], Callable[[], Any]]) -> None:
+        try:
+            if calls:
+                jobs = self._executor.submit_array(list(calls.values()))
+                self._jobs |= dict(zip(calls, jobs, strict=True))
+        except Exception as error:  # such as a partition that does not exist
+            for future in calls:
+                future.set_exception(error)

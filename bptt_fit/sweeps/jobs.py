@@ -1,0 +1,164 @@
+"""What an executor runs: claim a member, watch over its worker, and note how it went."""
+
+import signal
+import sys
+import time
+import uuid
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bptt_fit.errors import BusyError, StorageError
+from bptt_fit.store.files import sole_writer
+from bptt_fit.store.notes import Member, Note
+from bptt_fit.store.rows import read_row
+from bptt_fit.sweeps import workers
+
+RESTARTS = 2
+"""How often a member whose worker was killed is resumed, before it counts as failed."""
+
+STARTED = "started"
+
+_TICK = 0.2  # seconds
+_LONGEST_CAUSE = 2000
+
+
+class Order(NamedTuple):
+    """The arguments of `train` that all members have in common."""
+
+    iterations: int | None
+    record: list[str]
+    trajectory: int | None
+    allow_edits: bool
+
+
+class Reply(NamedTuple):
+    """How an attempt ended. `busy` means that another process is writing the run."""
+
+    cause: str = ""
+    warnings: list[str] = []  # noqa: RUF012 (never changed)
+    busy: bool = False
+    killed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One member's training. It may be run twice, or at the same time as another of that member.
+
+    Attributes:
+        seen: the attempt that the member's note named when the sweep began.
+        parcel: the file of the experiment. The sweep ends all its jobs by removing that.
+        digest: that file's SHA-256.
+        directory, environment: the sweep's working directory, and variables for the worker.
+        among: how many workers share the machine, or None to ask the executor.
+    """
+
+    member: Member
+    order: Order
+    seen: str
+    time_limit: float | None
+    parcel: Path
+    digest: str
+    directory: str
+    environment: dict[str, str]
+    among: int | None
+
+    def __call__(self) -> bool:
+        """Make the member, or fail to. Returns False if it is in another's hands just now."""
+        if not self.parcel.exists():
+            raise StorageError(
+                f"the worker cannot see {self.parcel}: the sweep's folder must be on a file system "
+                "that every machine has at the same path"
+            )
+        with ExitStack() as claim:
+            try:
+                claim.enter_context(sole_writer(self.member.note_path))
+            except BusyError:
+                return False
+            note = _note(self.member)
+            if note.ended and note.attempt != self.seen and note.request == self.order._asdict():
+                return True
+            return self._attempt(note)
+
+    def _attempt(self, note: Note) -> bool:
+        note = replace(note, attempt=uuid.uuid4().hex, request=self.order._asdict(), pruned=False)
+        if not self.member.path.exists():  # so the earlier attempts have left nothing
+            note = replace(note, seconds=0.0, warnings=[])
+        replace(note, ended=False, cause="").write(self.member.note_path)
+        reply, raised, began = None, list(note.warnings), time.monotonic()
+        try:
+            for restart in range(RESTARTS + 1):
+                reply = None
+                with workers.borrowed(self.parcel, self.among or _slots(), self.environment) as one:
+                    reply = self._watch(one)
+                raised += reply.warnings if reply else []
+                if not (reply and reply.killed and restart < RESTARTS):
+                    break
+                raised.append(f"{reply.cause}, and the member was resumed")
+        finally:
+            whole = reply is not None and not reply.busy
+            replace(
+                note,
+                request=note.request if whole else {},
+                ended=True,
+                left=read_row(self.member).left,
+                cause=reply.cause[:_LONGEST_CAUSE] if reply else "",
+                seconds=round(note.seconds + time.monotonic() - began, 3),
+                warnings=list(dict.fromkeys(raised)),
+            ).write(self.member.note_path)
+            with suppress(OSError):
+                if not self.member.log_path.stat().st_size:
+                    self.member.log_path.unlink()
+        return whole
+
+    def _watch(self, worker: workers.Worker) -> Reply | None:
+        """The worker's reply, or what became of it. None if the sweep has been stopped."""
+        worker.send(self)
+        deadline = float("inf")
+        with suppress(EOFError):
+            while self.parcel.exists():
+                message = worker.receive(_TICK)
+                if isinstance(message, Reply):
+                    return message
+                if message == STARTED and self.time_limit:  # importing JAX does not count
+                    deadline = time.monotonic() + self.time_limit
+                if time.monotonic() > deadline:
+                    worker.log_stack()
+                    worker.stop()
+                    return Reply(f"it ran past the time limit of {self.time_limit:g} s")
+        status = worker.stop()
+        return Reply(_death(status), killed=True) if self.parcel.exists() else None
+
+    def checkpoint(self) -> Any:
+        """submitit requeues a job that has this method. The run's own file is the checkpoint."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+
+def amend(member: Member, **changes: Any) -> None:
+    """Change a member's note, to be about its run as that stands. Raises if it is being made."""
+    with sole_writer(member.note_path):
+        changes |= {"ended": True, "left": read_row(member).left}
+        replace(_note(member), **changes).write(member.note_path)
+
+
+def _note(member: Member) -> Note:
+    identity: dict[str, Any] = {k: v for k, v in vars(member).items() if k != "path"}
+    return replace(Note.read(member.note_path) or Note(**identity), **identity)
+
+
+def _slots() -> int:
+    """A Dask worker runs a job in each of its threads. Other executors give each its own cores."""
+    if "distributed" in sys.modules:
+        with suppress(ValueError):  # not in a Dask worker
+            return int(sys.modules["distributed"].get_worker().state.nthreads)
+    return 1
+
+
+def _death(status: int) -> str:
+    if status >= 0:
+        return f"its process exited with status {status}"
+    name = {number.value: number.name for number in signal.Signals}.get(-status, -status)
+    return f"its process was killed by {name}" + " (out of memory?)" * (name == "SIGKILL")
