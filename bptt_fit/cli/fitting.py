@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from bptt_fit.cache import keep_compiled_code, quiet_cache
+from bptt_fit.cli import devices
 from bptt_fit.errors import InputError
 
 _Action: TypeAlias = Callable[[argparse.Namespace, Any, dict[str, Any]], None]
@@ -26,6 +27,7 @@ def add_commands(commands: Any) -> None:
     )
     add("--out", metavar="FILE", help="default: runs/NAME_SETTINGS_seed=N.h5")
     training_options(add)
+    devices.add_arguments(add)
 
     add = experiment_command(
         commands,
@@ -99,6 +101,8 @@ def _with_experiment(action: _Action, arguments: argparse.Namespace) -> None:
         print(f"{arguments.parser.format_help()}\nshipped experiments: {names}")
         return
     keep_compiled_code()  # before the script runs, so that its own choice wins
+    if "devices" in arguments:  # before the script too, which may start JAX
+        arguments.mesh = devices.mesh(arguments)
     experiment = scripts.find(arguments.target)
     if arguments.help:
         print(f"{arguments.parser.format_help()}\n{_settings_help(experiment)}")
@@ -124,6 +128,7 @@ def _run(arguments: argparse.Namespace, experiment: Any, given: dict[str, Any]) 
         record=arguments.record,
         trajectory=arguments.trajectory,
         allow_edits=arguments.allow_edits,
+        mesh=arguments.mesh,
     )
 
 

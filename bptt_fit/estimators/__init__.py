@@ -5,6 +5,7 @@ from bptt_fit.estimators.evolution import evolution
 from bptt_fit.estimators.full import full_bptt
 from bptt_fit.estimators.joint import state_points
 from bptt_fit.estimators.losses import ensemble_loss
+from bptt_fit.estimators.replicas import over_replicas
 from bptt_fit.estimators.reweighting import reweighting
 from bptt_fit.estimators.truncated import truncated_bptt
 
@@ -12,6 +13,7 @@ __all__ = [
     "ensemble_loss",
     "evolution",
     "full_bptt",
+    "over_replicas",
     "relative_entropy",
     "reweighting",
     "state_points",

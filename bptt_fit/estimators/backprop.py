@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 from bptt_fit.estimators.base import Estimator
 from bptt_fit.estimators.ensemble import Ensemble
 from bptt_fit.estimators.losses import Target
+from bptt_fit.estimators.replicas import over_replicas
 from bptt_fit.types import Flags, Params, Results, State
 
 # With no Jacobian at hand, each of the jackknife's groups costs a simulation.
@@ -37,7 +38,7 @@ class Backpropagation(Estimator):
         return self.windows
 
     def _estimate(self, params: Params, md_state: State) -> Results:
-        start = jax.vmap(partial(self._burn, params))(md_state)
+        start = over_replicas(self._burn, (None, 0))(params, md_state)
         target = Target.of(self.loss, params, start, smooth=True)
         size = sum(target.sizes)
         # The mean is not known until every window has run. A few observables each get a reverse
@@ -56,8 +57,8 @@ class Backpropagation(Estimator):
     def _replicas(
         self, target: Target, params: Params, cotangents: jax.Array, md_state: State
     ) -> tuple[State, jax.Array, Params, Flags]:
-        replica = partial(self._replica, target, params, cotangents)
-        return jax.vmap(replica, out_axes=(0, 0, 2, 0))(md_state)
+        replicas = over_replicas(partial(self._replica, target), (None, None, 0), (0, 0, 2, 0))
+        return replicas(params, cotangents, md_state)
 
     def _rerun(
         self, target: Target, params: Params, start: State, cotangent: jax.Array, _: jax.Array

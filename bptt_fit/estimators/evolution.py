@@ -15,6 +15,7 @@ from bptt_fit.estimators import rollout
 from bptt_fit.estimators.base import Estimator, check_division
 from bptt_fit.estimators.ensemble import Ensemble
 from bptt_fit.estimators.losses import Target
+from bptt_fit.estimators.replicas import over_replicas
 from bptt_fit.types import Dynamics, Flags, Params, PyTree, Results, State
 
 
@@ -76,7 +77,7 @@ class Evolution(Estimator):
             length = self.steps // self.windows
             return rollout.visit(self.dynamics, observe, moved, origin, self.windows, length)
 
-        both = jax.vmap(jax.vmap(run, (None, 0, 0)), (0, None, None))
+        both = over_replicas(jax.vmap(run, (0, None, None)), (None, 0, 0), 1)
         states, (above, below), faults = both(jnp.array([1, -1]), shifts, md_state)
         pull = Partial(_pull, slopes, above - below)
         faults = {sentence: flags.any(0) for sentence, flags in faults.items()}

@@ -1,6 +1,7 @@
 """The fused back end: whole runs of generated code, called through `jax.ffi`."""
 
 import ctypes
+import math
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -94,11 +95,18 @@ def _execute(
         *inputs,
         backward=np.bool_(backward),
         steps=np.int64(run.steps),
+        devices=np.int64(_devices_at_work()),
         routines=np.array(names, np.int64),
         cutoffs=np.array([*(term.cutoff or 0 for term in system.terms), 0], np.float64),
         most_pairs=np.array([*(min(pairs, 2**31) for pairs in room), 0], np.int64),
     )
     return list(outputs)
+
+
+def _devices_at_work() -> int:
+    """How many of this process's devices make a call at once, and so share its cores."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return min(math.prod(mesh.axis_sizes), jax.local_device_count(backend="cpu"))
 
 
 def _routines_for(run: Run, wanted: Run | None, task: Task) -> list[Routine]:

@@ -1,5 +1,6 @@
 """A fit's iterations as the host sees them: pick the window, run the program, judge the result."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -10,13 +11,21 @@ import numpy as np
 from bptt_fit.diagnostics.scan import has_windows
 from bptt_fit.diagnostics.verdicts import Judge, Verdict
 from bptt_fit.kernels.fused import TARGET
+from bptt_fit.runs.carry import Carry
+from bptt_fit.runs.devices import Devices
 from bptt_fit.runs.experiment import Experiment, loss_is_known, simulation_of
-from bptt_fit.runs.iteration import Carry, Stream, iterate, stream_key, supplier
+from bptt_fit.runs.iteration import Stream, iterate, replica_shapes, stream_key, supplier
 from bptt_fit.runs.watch import raised
-from bptt_fit.runs.windows import AutomaticWindow, with_window
+from bptt_fit.runs.windows import AutomaticWindow, Scanner, with_window
 from bptt_fit.types import PyTree
 
 _TEXT = np.dtype("U16")
+
+_SPLIT_BY_HAND = "manual_computation"  # what `shard_map` lowers to
+_NOT_SPLIT = (
+    "Every device runs all the replicas, since the compiler cannot split the fused kernel. In a "
+    "hand-written simulation, map over them with bptt_fit.estimators.over_replicas, not jax.vmap."
+)
 
 REPLAYED = (
     *("params", "free_grad", "mean_loss", "sample_norm", "snr", "unclipped_snr", "clip_cosine"),
@@ -37,22 +46,26 @@ class Outcome(NamedTuple):
 class Course:
     """Runs the iterations in order. It compiles one program for each window that it uses."""
 
-    def __init__(self, experiment: Experiment, seed: int, record: frozenset[str]) -> None:
+    def __init__(
+        self, experiment: Experiment, seed: int, record: frozenset[str], devices: Devices
+    ) -> None:
         simulation = simulation_of(experiment)
         steps = getattr(simulation, "steps_per_window", None) if has_windows(simulation) else None
         self._key = stream_key(seed, Stream.REPLICAS)
         self._judge = Judge(experiment.replicas, loss_is_known(experiment))
-        self._supply = supplier(experiment)
+        self._experiment, self._devices = experiment, devices
+        self._supply = supplier(experiment, devices)
         self._window, self._fixed = None, {}
         if steps == "auto":
-            self._window = AutomaticWindow(experiment, self._supply, stream_key(seed, Stream.SCAN))
+            scanner = Scanner(experiment, devices)
+            self._window = AutomaticWindow(scanner, self._supply, stream_key(seed, Stream.SCAN))
         elif steps is not None:
             self._fixed = {"steps_per_window": np.int64(steps)}
         self._choice: dict[str, Any] | None = None
 
         def program(steps: int | None) -> Any:
             chosen = with_window(experiment, steps) if self._window and steps else experiment
-            return jax.jit(partial(iterate, chosen, record))
+            return devices.jit(partial(iterate, chosen, record), replicas_at=1)
 
         self._program = cache(program)
 
@@ -73,10 +86,14 @@ class Course:
 
     def backend(self, start: Carry) -> str:
         """Whether the iteration calls the fused kernel. That is settled when it is lowered."""
-        return "fused" if f"@{TARGET}" in self._traced(start).lower().as_text() else "xla"
+        program = self._traced(start).lower().as_text()
+        fused = f"@{TARGET}" in program
+        if fused and self._devices.count > 1 and _SPLIT_BY_HAND not in program:
+            warnings.warn(_NOT_SPLIT, stacklevel=1)
+        return "fused" if fused else "xla"
 
     def _traced(self, start: Carry) -> Any:
-        replicas = jax.eval_shape(lambda: self._supply(start, self._key, 0))
+        replicas = replica_shapes(self._experiment, start.params)
         return self._program(self.window).trace(start, replicas)
 
     def replay(self, rows: Iterable[Mapping[str, Any]]) -> None:

@@ -23,6 +23,7 @@ from bptt_fit.estimators.reweighting import reweighting
 from bptt_fit.pipeline import Info, Step, map_into_bounds
 from bptt_fit.pipeline.clipping import MEDIANS, is_tame
 from bptt_fit.runs import scripts
+from bptt_fit.runs.devices import Devices
 from bptt_fit.runs.experiment import Experiment, loss_is_known, simulation_of, with_simulation
 from bptt_fit.runs.iteration import Stream, start, stream_key, supplier
 from bptt_fit.runs.plain import from_plain, to_plain
@@ -70,14 +71,15 @@ def diagnose(
     simulation = simulation_of(built)
     if against == "reweighting":
         _check_reweighting(simulation, carry.params)
-    supply, key = supplier(built), stream_key(seed, Stream.SCAN)
+    devices = Devices()
+    supply, key = supplier(built, devices), stream_key(seed, Stream.SCAN)
     draw = lambda params, index: supply(carry._replace(params=params), key, index)
 
     found = None
     # A target that is resolved in time fixes the window.
     if scan.has_windows(simulation) and not any(map(is_time_resolved, losses_of(simulation))):
         batches = [draw(carry.params, _BATCHES + index) for index in range(_SCAN_BATCHES)]
-        found = Scanner(built)(carry.params, batches)
+        found = Scanner(built, devices)(carry.params, batches)
     probe = _Probe(with_window(built, found.window) if found else built, draw)
     here = probe.measure(carry.params)
     ends = _ends(probe.step, carry.params, here)

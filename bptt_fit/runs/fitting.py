@@ -6,14 +6,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from tqdm import tqdm
 
 from bptt_fit.diagnostics.verdicts import Verdict
 from bptt_fit.errors import StorageError
 from bptt_fit.runs.closing import bounds, closing
 from bptt_fit.runs.course import REPLAYED, Course
+from bptt_fit.runs.devices import Devices
 from bptt_fit.runs.experiment import Experiment, dynamics_of
 from bptt_fit.runs.iteration import start
+from bptt_fit.runs.plain import fingerprint
 from bptt_fit.runs.recorder import Recorder, stored_rows
 from bptt_fit.runs.signals import Signals
 from bptt_fit.runs.trajectories import trajectory
@@ -31,12 +34,15 @@ class Request(NamedTuple):
     quiet: bool
 
 
-def fit(experiment: Experiment, header: Header, stored: Run | None, request: Request) -> None:
+def fit(
+    experiment: Experiment, header: Header, stored: Run | None, request: Request, devices: Devices
+) -> None:
     """Take a run to its stop and finish it. Whatever happens, commit what was done.
 
     The last of `header.provenance` is this process's.
     """
-    course, carry = Course(experiment, header.seed, request.record), start(experiment, header.seed)
+    team, course = devices.team, Course(experiment, header.seed, request.record, devices)
+    carry = start(experiment, header.seed)
     if stored:
         course.replay(stored_rows(stored, REPLAYED))
     shapes = course.shapes(carry)
@@ -46,20 +52,27 @@ def fit(experiment: Experiment, header: Header, stored: Run | None, request: Req
             lambda p: trajectory(experiment, p, key, stride, course.window), carry.params
         )
     header.provenance[-1]["backend"] = course.backend(carry)
-    recorder = Recorder(header, stored, carry, shapes, {"bounds": bounds(experiment, carry.params)})
+    constants = {"bounds": bounds(experiment, carry.params)}
+    recorder = Recorder(header, stored, carry, shapes, constants, team.leads)
     watch = Watch(stored.read("rejected", slice(-MAX_REJECTED, None)) if stored else [])
+    team.agree({"the starting parameters and state": fingerprint(recorder.carry)})
 
-    with Signals() as signals:
+    with team.signals as signals:
         # With nothing new there is nothing to keep, and a finished run stays finished.
         untouched = lambda: stored and recorder.iterations == stored.iterations
         try:
             if not stored:
                 recorder.commit("running")
+                team.see_alike(header.path)
             _iterate(course, recorder, watch, signals, request)
-            params, dynamics = recorder.carry.params, dynamics_of(experiment)
+            # Off the mesh, since what follows is one process's work on one device.
+            params = jax.tree.map(jnp.asarray, jax.device_get(recorder.carry.params))
+            dynamics = dynamics_of(experiment)
             if dynamics and dynamics.cautions and request.stop:  # no step has seen the last update
                 final = raised(dynamics.cautions(params))
                 watch.cautions(recorder.iterations, final, recorder.header.cautions)
+            if not team.leads:
+                return
             if not untouched():
                 recorder.commit("running")  # the check may be long, and may be killed
             last = closing(experiment, load(header.path), params, request.stride, course.window)

@@ -10,7 +10,10 @@ import numpy as np
 
 from bptt_fit import trees
 from bptt_fit.errors import InputError
+from bptt_fit.estimators.replicas import over_replicas
 from bptt_fit.estimators.rollout import advance
+from bptt_fit.runs.carry import Carry
+from bptt_fit.runs.devices import Devices
 from bptt_fit.runs.experiment import Experiment, dynamics_of, simulation_of
 from bptt_fit.runs.trajectories import particles
 from bptt_fit.types import Flags, Params, PyTree, State
@@ -37,21 +40,6 @@ class Stream(IntEnum):
     TRAJECTORY = 4
 
 
-class Carry(NamedTuple):
-    """What passes from one iteration to the next.
-
-    Attributes:
-        replicas: persistent replicas, else `None`.
-        stale: `[replica]`, those of them to draw before the next step, else `None`.
-    """
-
-    params: Params
-    opt_state: PyTree
-    aux: PyTree
-    replicas: State = None
-    stale: jax.Array | None = None
-
-
 Supplier: TypeAlias = Callable[[Carry, jax.Array, int], State]
 """`(carry, key, index) -> replicas`, whose randomness comes from `key` and `index` alone."""
 
@@ -73,7 +61,7 @@ def start(experiment: Experiment, seed: int) -> Carry:
     """The carry before the first iteration."""
     params = _strong(_value(experiment.params, stream_key(seed, Stream.START)))
     carry = Carry(params, _value(experiment.opt_state, params), experiment.aux)
-    shapes = jax.eval_shape(lambda: _draw(experiment, jax.random.key(0), params))
+    shapes = replica_shapes(experiment, params)
     if make_room := getattr(simulation_of(experiment), "start", None):
         carry = carry._replace(aux=make_room(params, shapes, carry.aux))
     if experiment.persistent:
@@ -110,20 +98,25 @@ def iterate(
     return _strong(following), Report(row, reasons, dict(getattr(results, "cautions", {})))
 
 
-def supplier(experiment: Experiment) -> Supplier:
+def supplier(experiment: Experiment, devices: Devices) -> Supplier:
     """Gives fresh replicas, or the persistent ones with the stale among them redrawn.
 
     It is a program of its own, so that a scan or another window does not compile it again.
     """
 
-    @jax.jit
     def supply(params: Params, replicas: State, stale: Any, key: jax.Array, index: Any) -> State:
         key = jax.random.fold_in(key, index)
         if stale is None:
             return _draw(experiment, key, params)
         return _strong(_redraw(experiment, key, params, replicas, stale))
 
-    return lambda c, key, index: supply(c.params, c.replicas, c.stale, key, np.uint32(index))
+    program = devices.jit(supply, replicas_at=1, read=False)
+    return lambda c, key, index: program(c.params, c.replicas, c.stale, key, np.uint32(index))
+
+
+def replica_shapes(experiment: Experiment, params: Params) -> State:
+    """The shapes and dtypes of what a supplier gives."""
+    return jax.eval_shape(lambda: _draw(experiment, jax.random.key(0), params))
 
 
 def zeros(shapes: PyTree) -> PyTree:
@@ -143,7 +136,7 @@ def _strong(tree: PyTree) -> PyTree:
 
 def _draw(experiment: Experiment, key: jax.Array, params: Params) -> State:
     keys = jax.random.split(key, experiment.replicas)
-    return _strong(jax.vmap(experiment.init, (0, None))(keys, params))
+    return _strong(over_replicas(experiment.init, (0, None))(keys, params))
 
 
 def _redraw(
@@ -159,7 +152,7 @@ def _redraw(
 
     return jax.lax.cond(
         stale.any(),
-        lambda: jax.vmap(renew)(stale, _draw(experiment, key, params), replicas),
+        lambda: over_replicas(renew)(stale, _draw(experiment, key, params), replicas),
         lambda: replicas,
     )
 

@@ -1,5 +1,6 @@
 """Between JAX pytrees and the store's plain trees, with no pickle."""
 
+import zlib
 from typing import Any
 
 import jax
@@ -43,6 +44,14 @@ def from_plain(plain: tree.Tree, like: PyTree) -> PyTree:
         return next(arrays)
 
     return jax.tree.map(restore, like)
+
+
+def fingerprint(node: PyTree) -> int:
+    """A checksum of the leaves."""
+    total = 0
+    for _, leaf in tree.leaves(to_plain(node)):
+        total = zlib.crc32(leaf.tobytes(), total)
+    return total
 
 
 def require_alike(stored: tree.Tree, expected: tree.Tree) -> None:

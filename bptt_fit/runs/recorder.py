@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from bptt_fit.runs.iteration import Carry, zeros
+from bptt_fit.runs.carry import Carry
+from bptt_fit.runs.iteration import zeros
 from bptt_fit.runs.plain import from_plain, require_alike, to_plain
 from bptt_fit.store import Run, tree
 from bptt_fit.store.header import Header, Status
@@ -28,10 +29,12 @@ class Recorder:
         start: the carry before the first iteration.
         shapes: those of the carry after an iteration, and of its row.
         constants: trees to store with every commit.
+        writes: false where another process writes the run, and this one only keeps up.
 
     Attributes:
         header: what the next commit will say.
         carry: what follows the last row.
+        iterations: how many rows there are, committed or not.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Recorder:
         start: Carry,
         shapes: tuple[Carry, PyTree],
         constants: Mapping[str, PyTree],
+        writes: bool,
     ) -> None:
         self.header, self.carry, self._constants = header, start, to_plain(dict(constants))
         empty = to_plain(jax.tree.map(lambda x: np.zeros((0, *x.shape), x.dtype), shapes[1]))
@@ -50,18 +54,15 @@ class Recorder:
             self.carry = Carry(state["final_params"], **state["checkpoint"])
             require_alike({name: stored.read(name, slice(0)) for name in stored.history}, empty)
         self._earlier = _earlier(stored) if stored else None
-        self._writer = Writer(header, empty)
+        self._writer = Writer(header, empty) if writes else None
+        self.iterations = header.iterations
         self._committed_at = self._appended_at = time.monotonic()
-
-    @property
-    def iterations(self) -> int:
-        """How many have been appended."""
-        return self._writer.iterations
 
     def append(self, carry: Carry, row: PyTree) -> None:
         """Add an iteration, and commit unless the next is likely to come within the second."""
-        self._writer.append(jax.tree.leaves(row))
-        self.carry, now = carry, time.monotonic()
+        if self._writer:
+            self._writer.append(jax.tree.leaves(row))
+        self.carry, self.iterations, now = carry, self.iterations + 1, time.monotonic()
         if now + (now - self._appended_at) - self._committed_at >= _COMMIT_EVERY:
             self.commit("running")
         self._appended_at = time.monotonic()
@@ -69,16 +70,15 @@ class Recorder:
     def commit(self, status: Status, message: str = "") -> None:
         """Publish everything so far."""
         self._committed_at = time.monotonic()
-        self._writer.commit(
-            replace(self.header, status=status, message=message),
-            self._state({"earlier": self._earlier}),
-        )
+        if self._writer:
+            header = replace(self.header, status=status, message=message)
+            self._writer.commit(header, self._state({"earlier": self._earlier}))
 
     def finish(self, closing: Mapping[str, PyTree]) -> None:
         """Publish the run as finished, with the `closing` trees. It must have been committed."""
-        self._writer.finish(
-            replace(self.header, status="finished", message=""), self._state(closing)
-        )
+        if self._writer:
+            header = replace(self.header, status="finished", message="")
+            self._writer.finish(header, self._state(closing))
 
     def _state(self, closing: Mapping[str, PyTree]) -> dict[str, tree.Tree]:
         given = {name: value for name, value in closing.items() if value is not None}

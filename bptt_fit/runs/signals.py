@@ -16,19 +16,21 @@ class Signals:
     """Within it, SIGTERM raises `SystemExit`. A handler that the user has set is left alone."""
 
     def __init__(self) -> None:
-        self._taken: list[signal.Signals] = []
+        self._taken: list[list[signal.Signals]] = []  # by each block that it is in
         self._pending: int | None = None
         self._held = False
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            self._taken = [n for n, usual in _DEFAULTS.items() if signal.getsignal(n) is usual]
-        for number in self._taken:
+        main = threading.current_thread() is threading.main_thread()
+        self._taken.append(
+            [n for n, usual in _DEFAULTS.items() if main and signal.getsignal(n) is usual]
+        )
+        for number in self._taken[-1]:
             signal.signal(number, self._receive)
         return self
 
     def __exit__(self, *_: Any) -> None:
-        for number in self._taken:
+        for number in self._taken.pop():
             signal.signal(number, _DEFAULTS[number])
 
     @contextmanager

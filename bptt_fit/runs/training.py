@@ -5,14 +5,18 @@ import re
 import sys
 import uuid
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jax.sharding import Mesh
+
 from bptt_fit.checks import MAX_STEPS, check_count
 from bptt_fit.errors import InputError
 from bptt_fit.runs import provenance, scripts
+from bptt_fit.runs.devices import Devices
 from bptt_fit.runs.experiment import Experiment
 from bptt_fit.runs.fitting import Request, fit
 from bptt_fit.runs.iteration import EXTRAS
@@ -36,6 +40,7 @@ def train(
     trajectory: int | None = None,
     allow_edits: bool = False,
     quiet: bool = False,
+    mesh: Mesh | None = None,
 ) -> Run:
     """Fit an experiment, check it, and store the run in one HDF5 file.
 
@@ -54,59 +59,70 @@ def train(
         trajectory: a stride in steps, at which to record a new replica at the final parameters.
         allow_edits: go on with a stored run even though the experiment's code has changed.
         quiet: print no progress bar and no summary. Warnings are still raised.
+        mesh: devices to split the replicas over, such as `jax.make_mesh((4,), ("replicas",))`. If
+            they belong to several processes, each makes the same call, and the first writes.
 
     Raises:
         ValueError: a setting or an argument is wrong, or `out` holds another run.
         OSError: `out` cannot be read or written, or another process is writing it.
         RuntimeError: the fit cannot go on. Its iterations so far are saved.
     """
-    seed = check_count("seed", seed)
-    values = resolve(scripts.checked(experiment), settings or {})
-    if out is None:
-        out = Path("runs", f"{default_stem(experiment, values)}_seed={seed}.h5")
-    built = scripts.build(experiment, values)
-    request = Request(
-        check_count("iterations", built.iterations if iterations is None else iterations),
-        _extras(record),
-        None if trajectory is None else check_count("trajectory", trajectory, 1, MAX_STEPS),
-        quiet,
-    )
-    asked = Header(
-        path=Path(out).expanduser().absolute(),
-        id=uuid.uuid4().hex,
-        experiment=provenance.name(experiment),
-        settings=values,
-        seed=seed,
-        provenance=[provenance.describe(experiment)],
-    )
-    say = (lambda text: None) if quiet else partial(print, file=sys.stderr)
+    with Devices(mesh) as devices:
+        team, seed = devices.team, check_count("seed", seed)
+        values = resolve(scripts.checked(experiment), settings or {})
+        if out is None:
+            out = Path("runs", f"{default_stem(experiment, values)}_seed={seed}.h5")
+        built = scripts.build(experiment, values)
+        devices.check_replicas(built.replicas)
+        request = Request(
+            check_count("iterations", built.iterations if iterations is None else iterations),
+            _extras(record),
+            None if trajectory is None else check_count("trajectory", trajectory, 1, MAX_STEPS),
+            quiet or not team.leads,
+        )
+        asked = Header(
+            path=Path(out).expanduser().absolute(),
+            id=uuid.uuid4().hex,
+            experiment=provenance.name(experiment),
+            settings=values,
+            seed=seed,
+            provenance=[provenance.describe(experiment)],
+        )
+        say = (lambda text: None) if request.quiet else partial(print, file=sys.stderr)
 
-    # Looking needs no lock, so a finished run in a read-only folder is simply returned.
-    run, fitted = _stored(asked, request, allow_edits), False
-    if not run or not _complete(run, request) or part_path(run.path, run.id, 0).exists():
-        with sole_writer(asked.path):
-            run = _stored(asked, request, allow_edits)
-            if fitted := not (run and _complete(run, request)):
-                if run and run.iterations:
-                    say(f"Going on from iteration {run.iterations} of {out}")
-                _go_on(built, asked, run if run and run.iterations else None, request)
-            remove_parts(run := load(asked.path))  # a writer may have been killed just before that
-    if fitted:
-        say(f"Saved {run.iterations} iterations in {out}")
-    else:
-        say(f"{out} is already finished, with {run.iterations} iterations")
-    if run.iterations:
-        say("\n  ".join([run.advice[str(run.read("verdict", -1))], *summary.parameters(run)]))
+        # Looking needs no lock, so a finished run in a read-only folder is simply returned.
+        run, fitted = _stored(asked, request, allow_edits), False
+        idle = bool(run and _complete(run, request) and not part_path(run.path, run.id, 0).exists())
+        team.agree(_facts(asked, request) | {"whether the run is finished": idle})
+        if not (run and idle):
+            with sole_writer(asked.path) if team.leads else nullcontext():
+                team.see_alike(asked.path)
+                run = _stored(asked, request, allow_edits)
+                if fitted := not (run and _complete(run, request)):
+                    if run and run.iterations:
+                        say(f"Going on from iteration {run.iterations} of {out}")
+                    _go_on(built, asked, run if run and run.iterations else None, request, devices)
+                team.agree({"the stage": "the finished run"})
+                run = load(asked.path)
+                if team.leads:
+                    remove_parts(run)  # a writer may have been killed just before that
+        if fitted:
+            say(f"Saved {run.iterations} iterations in {out}")
+        else:
+            say(f"{out} is already finished, with {run.iterations} iterations")
+        if run.iterations:
+            say("\n  ".join([run.advice[str(run.read("verdict", -1))], *summary.parameters(run)]))
 
-    try:
-        if built.figure and (fitted or not picture_path(run).exists()):
-            with sole_writer(run.path):
-                if save_picture(picture_path(run), f"run {run.id}", partial(built.figure, run)):
-                    say(f"Saved the picture in {Path(out).with_suffix('.png')}")
-    finally:
-        if built.summary and not quiet:
-            print(built.summary(run))
-    return run
+        try:
+            if team.leads and built.figure and (fitted or not picture_path(run).exists()):
+                with sole_writer(run.path):
+                    draw = partial(built.figure, run)
+                    if save_picture(picture_path(run), f"run {run.id}", draw):
+                        say(f"Saved the picture in {Path(out).with_suffix('.png')}")
+        finally:
+            if built.summary and not request.quiet:
+                print(built.summary(run))
+        return run
 
 
 def default_stem(experiment: Callable[..., Experiment], values: Mapping[str, Any]) -> str:
@@ -119,6 +135,16 @@ def _extras(record: Collection[str]) -> frozenset[str]:
     if not names <= EXTRAS.keys():
         raise InputError(f"record takes any of {list(EXTRAS)}; got {record!r}")
     return names
+
+
+def _facts(asked: Header, request: Request) -> dict[str, Any]:
+    """What every process of a fit must have been asked for."""
+    return {
+        "the seed": asked.seed,
+        "the settings": asked.settings,
+        "the iterations": request.stop,
+        "what they record": [sorted(request.record), request.stride],
+    }
 
 
 def _stored(asked: Header, request: Request, allow_edits: bool) -> Run | None:
@@ -153,7 +179,9 @@ def _complete(run: Run, request: Request) -> bool:
     return long_enough and request.stride in (None, _stride(run))
 
 
-def _go_on(experiment: Experiment, asked: Header, stored: Run | None, request: Request) -> None:
+def _go_on(
+    experiment: Experiment, asked: Header, stored: Run | None, request: Request, devices: Devices
+) -> None:
     """Fit, with this process added to the provenance. A run keeps recording what it did."""
     header = replace(asked, provenance=[])
     if stored:
@@ -164,5 +192,8 @@ def _go_on(experiment: Experiment, asked: Header, stored: Run | None, request: R
     entry = asked.provenance[0] | {
         "first_iteration": header.iterations,
         "trajectory": request.stride,
+        "devices": devices.count,
+        "processes": devices.team.size,
     }
-    fit(experiment, replace(header, provenance=[*header.provenance, entry]), stored, request)
+    header = replace(header, provenance=[*header.provenance, entry])
+    fit(experiment, header, stored, request, devices)

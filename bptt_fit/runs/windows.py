@@ -1,6 +1,7 @@
 """`steps_per_window="auto"`: when to scan, and when to change the window."""
 
 from collections.abc import Mapping
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -10,8 +11,10 @@ from bptt_fit.diagnostics import scan
 from bptt_fit.diagnostics.scan import Scan
 from bptt_fit.diagnostics.vectors import flatten
 from bptt_fit.pipeline.bounds import frozen_entries
+from bptt_fit.runs.carry import Carry
+from bptt_fit.runs.devices import Devices
 from bptt_fit.runs.experiment import Experiment, simulation_of, with_simulation
-from bptt_fit.runs.iteration import Carry, Supplier
+from bptt_fit.runs.iteration import Supplier
 from bptt_fit.types import Params, Results, State
 
 NO_PLATEAU = (
@@ -30,9 +33,10 @@ _QUICK_BUILD = {"xla_backend_optimization_level": 1}
 class Scanner:
     """Scans an experiment's windows. Each of the three ladders is compiled once."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, devices: Devices) -> None:
         self._experiment = experiment
-        self._compiled = jax.jit(self._batch, static_argnums=0, compiler_options=_QUICK_BUILD)
+        jit = partial(devices.jit, replicas_at=1, compiler_options=_QUICK_BUILD)
+        self._program = cache(lambda longest: jit(partial(self._batch, longest)))
 
     def __call__(self, params: Params, batches: list[State]) -> Scan:
         """Scan at `params`, with each batch of replicas."""
@@ -40,7 +44,7 @@ class Scanner:
         frozen = frozen_entries(params, step.lower_bounds, step.upper_bounds)
 
         def up_to(longest: int) -> Scan:
-            results = [self._compiled(longest, params, replicas) for replicas in batches]
+            results = [self._program(longest)(params, replicas) for replicas in batches]
             return Scan.of(jax.device_get(results), longest, frozen)
 
         return scan.search(up_to)
@@ -65,8 +69,8 @@ class AutomaticWindow:
         doubts: sentences about the last scan.
     """
 
-    def __init__(self, experiment: Experiment, supply: Supplier, key: jax.Array) -> None:
-        self._scanner, self._supply, self._key = Scanner(experiment), supply, key
+    def __init__(self, scanner: Scanner, supply: Supplier, key: jax.Array) -> None:
+        self._scanner, self._supply, self._key = scanner, supply, key
         self._index = self._scanned_at = 0
         self._scanned_params: list[np.ndarray] = []
         self._exploding = False

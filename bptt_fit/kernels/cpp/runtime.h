@@ -122,7 +122,7 @@ bool run_replicas(size_t replicas, int parts, int budget, MakeJob make_job) {
 }
 
 inline ffi::Error execute(ffi::RemainingArgs args, ffi::RemainingRets rets, bool backward,
-                          int64_t steps, ffi::Span<const int64_t> routines,
+                          int64_t steps, int64_t devices, ffi::Span<const int64_t> routines,
                           ffi::Span<const double> cutoffs, ffi::Span<const int64_t> most_pairs) {
   Buffers in, out;
   for (size_t k = 0; k < args.size(); ++k) in.buffers.push_back(*args.get<ffi::AnyBuffer>(k));
@@ -152,7 +152,8 @@ inline ffi::Error execute(ffi::RemainingArgs args, ffi::RemainingRets rets, bool
   }
 
   const bool share = replicas * common.shape.n * size_t(steps + 1) >= kLeastWorkToShare;
-  const bool done = run_replicas(replicas, common.shape.parts(), share ? thread_budget() : 1,
+  const int threads = share ? std::max(1, thread_budget() / int(devices)) : 1;
+  const bool done = run_replicas(replicas, common.shape.parts(), threads,
                                  [&](size_t replica) { return job_for(common, in, out, replica); });
   return done ? ffi::Error::Success()
               : ffi::Error(ffi::ErrorCode::kResourceExhausted,
@@ -174,6 +175,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bptt_execute, bptt::execute,
                                   .RemainingRets()
                                   .Attr<bool>("backward")
                                   .Attr<int64_t>("steps")
+                                  .Attr<int64_t>("devices")
                                   .Attr<xla::ffi::Span<const int64_t>>("routines")
                                   .Attr<xla::ffi::Span<const double>>("cutoffs")
                                   .Attr<xla::ffi::Span<const int64_t>>("most_pairs"));

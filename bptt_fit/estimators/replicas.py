@@ -1,0 +1,43 @@
+"""Map a function over the replicas, with each device running its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+AXIS = "replicas"
+"""The mesh axis that the replicas are split over."""
+
+
+def over_replicas(
+    function: Callable[..., Any],
+    in_axes: int | tuple[int | None, ...] = 0,
+    out_axes: int | tuple[int, ...] = 0,
+) -> Callable[..., Any]:
+    """`jax.vmap`, split over the current mesh if that has an Auto axis named "replicas".
+
+    `train` sets such a mesh. Under a plain `jax.vmap` the compiler decides what to split, and it
+    gives every device all the replicas at a call that it cannot see into, such as the fused kernel.
+    """
+    batched = jax.vmap(function, in_axes, out_axes)
+
+    def mapped(*args: Any) -> Any:
+        if AXIS not in jax.sharding.get_abstract_mesh().auto_axes:
+            return batched(*args)
+        # The check would have every loop in a user's dynamics declare which of its values vary.
+        return jax.shard_map(
+            batched,
+            in_specs=_specs(in_axes),
+            out_specs=_specs(out_axes),
+            axis_names={AXIS},
+            check_vma=False,
+        )(*args)
+
+    return mapped
+
+
+def _specs(axes: int | tuple[int | None, ...] | None) -> Any:
+    if isinstance(axes, tuple):
+        return tuple(map(_specs, axes))
+    return PartitionSpec() if axes is None else PartitionSpec(*[None] * axes, AXIS)

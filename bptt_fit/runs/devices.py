@@ -1,0 +1,152 @@
+"""Where a fit's programs run: on JAX's default device, or with the replicas split over a mesh."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from bptt_fit.errors import InputError
+from bptt_fit.estimators.frames import Frames
+from bptt_fit.estimators.replicas import AXIS
+from bptt_fit.runs.carry import Carry
+from bptt_fit.runs.team import Team, digest
+from bptt_fit.types import PyTree
+
+_WHOLE, _SPLIT = PartitionSpec(), PartitionSpec(AXIS)
+
+
+class Devices:
+    """The devices of one fit. Use it in a `with` block, which its processes leave together.
+
+    Args:
+        mesh: a mesh of any shape and axis types, of which only the devices count; or `None`.
+
+    Attributes:
+        count: how many there are.
+        team: the processes that own them.
+    """
+
+    def __init__(self, mesh: Mesh | None = None) -> None:
+        self._mesh = None if mesh is None else _flattened(mesh)
+        self.count = 1 if mesh is None else mesh.size
+        self.team = Team(self._mesh)
+        self._exits = ExitStack()
+
+    def __enter__(self) -> Self:
+        if self._mesh is not None:
+            # Only the programs belong on the mesh, even if the user has made it the current one.
+            self._exits.enter_context(jax.set_mesh(None))
+        self._exits.enter_context(self.team)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._exits.__exit__(*error)
+
+    def check_replicas(self, replicas: int) -> None:
+        """Refuse a number that cannot be shared out evenly."""
+        if spare := replicas % self.count:
+            counts = " or ".join(
+                str(n) for n in (replicas - spare, replicas - spare + self.count) if n
+            )
+            fewer = max(n for n in range(1, self.count) if replicas % n == 0)
+            raise InputError(
+                f"{replicas} replicas cannot be split evenly over {self.count} devices. Give the "
+                f"experiment {counts} replicas, or use {fewer} of the devices"
+            )
+
+    def jit(
+        self,
+        function: Callable[..., Any],
+        *,
+        replicas_at: int | None = None,
+        read: bool = True,
+        **options: Any,
+    ) -> Any:
+        """`jax.jit`, on these devices.
+
+        Args:
+            function: its arguments are arrays, and every process must call it at the same point.
+            replicas_at: which argument holds replicas. Those in a `Carry` are found anyway.
+            read: whether the host reads the result, or only hands it to another program.
+            options: for `jax.jit`.
+        """
+        jitted = jax.jit(function, **options)
+        if self._mesh is None:
+            return jitted
+        return _Program(jitted, self._mesh, self.team, replicas_at, read)
+
+
+class _Program:
+    """A jitted function that takes its arguments to the mesh."""
+
+    def __init__(
+        self, jitted: Any, mesh: Mesh, team: Team, replicas_at: int | None, read: bool
+    ) -> None:
+        self._jitted, self._mesh, self._team = jitted, mesh, team
+        self._replicas_at, self._read = replicas_at, read
+        self._compiled: dict[Any, tuple[Any, str]] = {}
+
+    def trace(self, *args: Any) -> Any:
+        with jax.set_mesh(self._mesh):
+            return self._jitted.trace(*self._described(args))
+
+    def __call__(self, *args: Any) -> Any:
+        described = self._described(args)
+        leaves, structure = jax.tree.flatten(described)
+        # Compiled ahead of the meeting, so that a process that cannot compile still comes to it.
+        if (key := (structure, *leaves)) not in self._compiled:
+            lowered = self.trace(*args).lower()
+            self._compiled[key] = lowered.compile(), digest(lowered.as_text().encode())
+        compiled, name = self._compiled[key]
+        with self._team.together({"the program, or the data in it": name}):
+            results = jax.block_until_ready(compiled(*jax.tree.map(_placed, args, described)))
+            return self._team.share(results) if self._read else results
+
+    def _described(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(
+            self._laid_out(arg, _SPLIT if index == self._replicas_at else _WHOLE)
+            for index, arg in enumerate(args)
+        )
+
+    def _laid_out(self, tree: PyTree, spec: PartitionSpec) -> PyTree:
+        """Shapes with shardings: whatever holds the replicas' states is split."""
+
+        def describe(node: Any) -> Any:
+            if isinstance(node, Carry | Frames):
+                name = "replicas" if isinstance(node, Carry) else "states"
+                fields = node._asdict() if isinstance(node, Carry) else vars(node)
+                return type(node)(
+                    **{
+                        k: self._laid_out(x, _SPLIT if k == name else spec)
+                        for k, x in fields.items()
+                    }
+                )
+            sharding = NamedSharding(self._mesh, spec)
+            return jax.ShapeDtypeStruct(node.shape, node.dtype, sharding=sharding)
+
+        return jax.tree.map(describe, tree, is_leaf=lambda node: isinstance(node, Carry | Frames))
+
+
+def _placed(array: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+    sharding: Any = wanted.sharding
+    if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
+        return jax.device_put(array, sharding)
+    # `device_put` would send the whole array to every process, to check that they have the same.
+    return jax.make_array_from_callback(wanted.shape, sharding, lambda index: array[index])
+
+
+def _flattened(mesh: Mesh) -> Mesh:
+    if not isinstance(mesh, Mesh) or mesh.empty:
+        raise InputError(
+            "mesh must be a jax.sharding.Mesh with devices, such as "
+            f'jax.make_mesh((jax.device_count(),), ("replicas",)); got {mesh!r}'
+        )
+    if not mesh.local_devices:
+        raise InputError(
+            f"process {jax.process_index()} has no device in the mesh. Build the mesh from "
+            "jax.devices(), or call train only in the processes that are part of it"
+        )
+    return Mesh(np.ravel(mesh.devices), (AXIS,), axis_types=(AxisType.Auto,))
