@@ -33,6 +33,7 @@ __all__ = [
     "read_frames",
     "relative_entropy",
     "reweighting",
+    "search",
     "state_points",
     "sweep",
     "train",
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
     from bptt_fit.runs import Experiment, diagnose, train
     from bptt_fit.store import Run
     from bptt_fit.store.folder import load
+    from bptt_fit.sweeps.searching import search
     from bptt_fit.sweeps.sweeping import sweep
     from bptt_fit.types import Dynamics
 else:
@@ -95,6 +97,7 @@ else:
         "read_frames": "exchange",
         "relative_entropy": "estimators",
         "reweighting": "estimators",
+        "search": "sweeps.searching",
         "state_points": "estimators",
         "sweep": "sweeps.sweeping",
         "train": "runs",

@@ -6,13 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bptt_fit.errors import InputError
+
 
 def add_commands(commands: Any) -> None:
     """Add them to argparse's subparsers."""
     show = commands.add_parser(
         "show",
-        help="print a run's summary, and write its report",
-        description="Print a run's summary, and write a one-page report. The run may be live.",
+        help="print a run's summary and write its report, or print a sweep's table",
+        description="Print a run's summary, and write a one-page report. Of a sweep's folder, "
+        "print the table. Either may be live.",
     )
     show.set_defaults(command=_show)
     show.add_argument("run", metavar="RUN")
@@ -29,7 +32,8 @@ def add_commands(commands: Any) -> None:
     add(
         "out",
         metavar="FILE",
-        help=".gsd, .h5md or .xyz: particles; .table: the potential, for LAMMPS; .csv: the history",
+        help=".gsd, .h5md or .xyz: particles; .table: the potential, for LAMMPS; .csv: the "
+        "history, or the table of a sweep's folder",
     )
     add(
         "--source",
@@ -40,9 +44,14 @@ def add_commands(commands: Any) -> None:
 
 
 def _show(arguments: argparse.Namespace) -> None:
-    from bptt_fit.store import files, load, picture
+    from bptt_fit.store import files, folder, picture
 
-    print(run := load(arguments.run), flush=True)
+    print(run := folder.load(arguments.run), flush=True)
+    if isinstance(run, folder.Sweep):
+        if arguments.out:
+            raise InputError("a sweep has no report: drop --out, or name one of its runs")
+        print(folder.overview(run))
+        return
     from bptt_fit.plot import report
 
     path = Path(arguments.out or run.path.with_name(f"{run.path.stem}_report.png")).expanduser()

@@ -4,11 +4,13 @@ import os
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from bptt_fit.errors import InputError
 from bptt_fit.exchange.frames import Frames, of_run
-from bptt_fit.store import Run, load
+from bptt_fit.store import Run
 from bptt_fit.store.files import publishing, sole_writer
+from bptt_fit.store.folder import Sweep, load
 
 # Imported on use, since some need a package that is an extra.
 _TRAJECTORIES = {
@@ -21,7 +23,7 @@ _OTHERS = {".table": "lammps_table", ".csv": "history_csv"}
 
 
 def export(
-    run: Run | str | os.PathLike[str],
+    run: Run | Sweep | str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
     source: str | None = None,
@@ -30,25 +32,28 @@ def export(
     """Write part of a run for another tool. The suffix of `out` says which.
 
     Args:
-        run: a run, or its path.
+        run: a run, or its path. For `.csv`, also a sweep or its folder, to write its table.
         out: `.gsd`, `.h5md` or `.xyz` for the particles; `.table` for the pair potential, as LAMMPS
             reads it; `.csv` for the history.
         source: which particles: `"trajectory"`, `"snapshot"` or `"evaluation"`. By default, the
             first of these that the run has.
         overwrite: replace a file that is at `out` already.
     """
-    run, path = run if isinstance(run, Run) else load(run), Path(out).expanduser()
+    stored: Any = run if isinstance(run, Run | Sweep) else load(run)
+    path = Path(out).expanduser()
+    if isinstance(stored, Sweep) and path.suffix.lower() != ".csv":
+        raise InputError(f"a sweep can be written only as .csv: for {path}, name one of its runs")
     module = _module(path, _TRAJECTORIES | _OTHERS)
-    content = of_run(run, source) if path.suffix.lower() in _TRAJECTORIES else run
+    content = of_run(stored, source) if path.suffix.lower() in _TRAJECTORIES else stored
     if (
         isinstance(content, Frames)
         and not (abs(content.position) < 1e9 * content.box[:, None]).all()
     ):
         raise InputError(
-            f"the particles in {run.path} have blown up or are NaN: try another source"
+            f"the particles in {stored.path} have blown up or are NaN: try another source"
         )
     with sole_writer(path):
-        if path.exists() and (not overwrite or path.samefile(run.path)):
+        if path.exists() and (not overwrite or path.samefile(stored.path)):
             raise InputError(
                 f"{path} exists: choose another name, or pass --overwrite (overwrite=True)"
             )

@@ -1,19 +1,23 @@
-"""Plots of a stored run, by matplotlib. Each takes an `ax`, or makes one, and returns it."""
+"""Plots of stored runs, by matplotlib. Each takes an `ax`, or makes one, and returns it."""
 
 from bptt_fit.plot.history import clipped_share, gradient_norm, loss, parameters
 from bptt_fit.plot.model import pattern, potential
 from bptt_fit.plot.page import report
 from bptt_fit.plot.particles import animation, radial_distribution, snapshot
+from bptt_fit.plot.sweeps import heat_map, losses, scan
 
 __all__ = [
     "animation",
     "clipped_share",
     "gradient_norm",
+    "heat_map",
     "loss",
+    "losses",
     "parameters",
     "pattern",
     "potential",
     "radial_distribution",
     "report",
+    "scan",
     "snapshot",
 ]

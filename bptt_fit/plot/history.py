@@ -25,7 +25,7 @@ def loss(run: Run, ax: Axes | None = None) -> Axes:
     An ensemble's loss is the same in all replicas, and so has no band.
     """
     require(run, "loss", "its simulation returns none")
-    ax, (x, mean), (_, samples) = or_new(ax), _thinned(run, "mean_loss"), _thinned(run, "loss")
+    ax, (x, mean), (_, samples) = or_new(ax), thinned(run, "mean_loss"), thinned(run, "loss")
     (line,) = ax.plot(x, mean, ".-" if len(x) < 3 else "-")
     if len(x) and samples.ndim > 1 and samples.shape[1] > 1:
         replicas = np.ma.masked_invalid(samples).reshape(*samples.shape[:2], -1).mean(2)
@@ -34,7 +34,7 @@ def loss(run: Run, ax: Axes | None = None) -> Axes:
     known = mean[np.isfinite(mean)]
     if len(known) and 0 < 10 * known.min() < known.max():
         ax.set(yscale="log", ylim=(known.min() / 2, known.max() * 2))
-    return _labelled(ax, "loss")
+    return labelled(ax, "loss")
 
 
 def parameters(run: Run, ax: Axes | None = None, *, names: Sequence[str] | None = None) -> Axes:
@@ -66,7 +66,7 @@ def parameters(run: Run, ax: Axes | None = None, *, names: Sequence[str] | None 
     stride = max(1, math.ceil(total / _MOST_LINES))
     ax, lines, labels, limits = or_new(ax), [], [], []
     for path, shape in paths.items():
-        x, values = _thinned(run, f"params{path}")
+        x, values = thinned(run, f"params{path}")
         sides = [run[f"bounds/{side}{path}"].astype(float) for side in ("lower", "upper")]
         for index in list(np.ndindex(shape))[::stride]:
             lines += ax.plot(x, values[:, *index], ".-" if len(x) < 3 else "-")
@@ -77,7 +77,7 @@ def parameters(run: Run, ax: Axes | None = None, *, names: Sequence[str] | None 
         if low - (high - low) <= limit <= high + (high - low):  # a far one would flatten the lines
             ax.axhline(limit, color=color, linestyle="--", linewidth=1)
     legend(ax, lines, labels)
-    return _labelled(ax, "parameters" if stride == 1 else f"{len(lines)} of {total:,} parameters")
+    return labelled(ax, "parameters" if stride == 1 else f"{len(lines)} of {total:,} parameters")
 
 
 def gradient_norm(run: Run, ax: Axes | None = None) -> Axes:
@@ -98,14 +98,15 @@ def clipped_share(run: Run, ax: Axes | None = None) -> Axes:
     )
 
 
-def _thinned(run: Run, path: str) -> tuple[np.ndarray, np.ndarray]:
+def thinned(run: Run, path: str) -> tuple[np.ndarray, np.ndarray]:
+    """Some evenly spaced iterations, and their rows of `path`."""
     some = slice(None, None, max(1, math.ceil(run.iterations / _MOST_POINTS)))
     return np.arange(run.iterations)[some], run.read(path, some).astype(float)
 
 
 def _by_window(run: Run, path: str) -> tuple[np.ndarray, np.ndarray]:
     """`[iteration, replica, window]`, whichever axes a hand-written simulation has."""
-    x, values = _thinned(run, path)
+    x, values = thinned(run, path)
     return x, values.reshape(len(x), math.prod(values.shape[1:2]), math.prod(values.shape[2:]))
 
 
@@ -117,10 +118,11 @@ def _heat_map(ax: Axes, x: np.ndarray, values: np.ndarray, label: str, **style: 
         )
         ax.figure.colorbar(image, ax=ax, label=label)
     ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    return _labelled(ax, "window")
+    return labelled(ax, "window")
 
 
-def _labelled(ax: Axes, label: str) -> Axes:
+def labelled(ax: Axes, label: str) -> Axes:
+    """`ax`, as those of `label` against the iteration."""
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     ax.set(xlabel="iteration", ylabel=label)
     return ax

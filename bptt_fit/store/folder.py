@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _OWN = ("status", "cause", "iterations", "seconds", "loss", "verdict")
 _RESERVED = (*_OWN, "experiment", "seed", "warnings", "file")
 _MOST_LISTED = 10
+_MOST_SHOWN = 200
 _WIDEST = 160
 
 
@@ -114,6 +115,18 @@ def load(path: str | os.PathLike[str]) -> Any:
     if not kept:
         raise MissingRunError(f"{path} is a folder with no runs (*.h5) in it")
     return Sweep(path, sorted(kept, key=sort_key))
+
+
+def overview(sweep: Sweep) -> str:
+    """The table for a terminal, without its long texts and the settings that do not vary."""
+    table = sweep.table().drop(columns=["cause", "warnings", "file"])
+    settings = table.columns[: table.columns.get_loc("seed")]
+    table = table.drop(columns=[name for name in settings if table[name].nunique(dropna=False) < 2])
+    shown = table.map(lambda cell: printable(cell) if isinstance(cell, str) else cell)
+    text: str = shown.rename(columns=printable).to_string(
+        index=False, max_rows=_MOST_SHOWN, max_colwidth=30, float_format="{:.4g}".format
+    )
+    return text
 
 
 def run_files(folder: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import math
 import os
 import subprocess
+import sys
 from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -29,7 +30,8 @@ def cores() -> list[int]:
 
 def gpus() -> list[str]:
     """The NVIDIA GPUs that JAX would see. Asking JAX would take their memory."""
-    platforms = os.environ.get("JAX_PLATFORMS")
+    jax = sys.modules.get("jax")
+    platforms = jax.config.values["jax_platforms"] if jax else os.environ.get("JAX_PLATFORMS")
     if platforms == "cpu" or not any("cuda" in x.name for x in entry_points(group="jax_plugins")):
         return []
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

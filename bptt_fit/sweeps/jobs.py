@@ -1,5 +1,6 @@
 """What an executor runs: claim a member, watch over its worker, and note how it went."""
 
+import math
 import signal
 import sys
 import time
@@ -21,6 +22,7 @@ RESTARTS = 2
 STARTED = "started"
 
 _TICK = 0.2  # seconds
+_MOST_TO_START = 300.0  # seconds
 _LONGEST_CAUSE = 2000
 
 
@@ -86,12 +88,12 @@ class Job:
         if not self.member.path.exists():  # so the earlier attempts have left nothing
             note = replace(note, seconds=0.0, warnings=[])
         replace(note, ended=False, cause="").write(self.member.note_path)
-        reply, raised, began = None, list(note.warnings), time.monotonic()
+        reply, raised, spent = None, list(note.warnings), [note.seconds]
         try:
             for restart in range(RESTARTS + 1):
                 reply = None
                 with workers.borrowed(self.parcel, self.among or _slots(), self.environment) as one:
-                    reply = self._watch(one)
+                    reply = self._watch(one, spent)
                 raised += reply.warnings if reply else []
                 if not (reply and reply.killed and restart < RESTARTS):
                     break
@@ -104,7 +106,7 @@ class Job:
                 ended=True,
                 left=read_row(self.member).left,
                 cause=reply.cause[:_LONGEST_CAUSE] if reply else "",
-                seconds=round(note.seconds + time.monotonic() - began, 3),
+                seconds=round(sum(spent), 3),
                 warnings=list(dict.fromkeys(raised)),
             ).write(self.member.note_path)
             with suppress(OSError):
@@ -112,21 +114,29 @@ class Job:
                     self.member.log_path.unlink()
         return whole
 
-    def _watch(self, worker: workers.Worker) -> Reply | None:
-        """The worker's reply, or what became of it. None if the sweep has been stopped."""
+    def _watch(self, worker: workers.Worker, spent: list[float]) -> Reply | None:
+        """The worker's reply, or what became of it. None if the sweep has been stopped.
+
+        The seconds that the member took are added to `spent`. Importing JAX does not count.
+        """
         worker.send(self)
-        deadline = float("inf")
-        with suppress(EOFError):
+        began, started = time.monotonic(), False
+        try:
             while self.parcel.exists():
                 message = worker.receive(_TICK)
                 if isinstance(message, Reply):
                     return message
-                if message == STARTED and self.time_limit:  # importing JAX does not count
-                    deadline = time.monotonic() + self.time_limit
-                if time.monotonic() > deadline:
+                if message == STARTED:
+                    began, started = time.monotonic(), True
+                allowed = (self.time_limit or math.inf) + (0 if started else _MOST_TO_START)
+                if time.monotonic() - began > allowed:
                     worker.log_stack()
                     worker.stop()
                     return Reply(f"it ran past the time limit of {self.time_limit:g} s")
+        except EOFError:
+            pass
+        finally:
+            spent.append((time.monotonic() - began) * started)
         status = worker.stop()
         return Reply(_death(status), killed=True) if self.parcel.exists() else None
 

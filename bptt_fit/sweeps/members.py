@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -87,9 +88,7 @@ def require_current(packed: Packed, folder: Path) -> None:
     name, x64 = provenance.name(packed), jax.config.read("jax_enable_x64")
     for run in filter(None, map(_kept, run_files(folder))):
         if run.experiment == name:
-            identity = {"id": "", "experiment": name, "settings": {}, "seed": 0}
-            asked = Header(path=run.path, provenance=[{"code": packed.code}], **identity)  # type: ignore[arg-type]
-            provenance.require_unedited(run, asked)
+            provenance.require_unedited(run, replace(run, provenance=[{"code": packed.code}]))
             if run.provenance[-1]["x64"] != x64:
                 raise InputError(
                     f"{run.path} was made with jax_enable_x64={not x64}, and it is {x64} now: "
@@ -98,30 +97,32 @@ def require_current(packed: Packed, folder: Path) -> None:
 
 
 def is_done(member: Member, order: Order) -> bool:
-    """Whether `train` would return the member untouched. Another run in its place is refused."""
-    run, note = _kept(member.path), Note.read(member.note_path)
+    """Whether `train` would return the member untouched. What it would refuse is refused now."""
+    request = Request(order.iterations or 0, frozenset(order.record), order.trajectory, quiet=True)
+    try:
+        run = training._stored(Header(id="", **vars(member)), request, allow_edits=True)
+    except (FileNotFoundError, StorageError):  # a damaged file fails its own member alone
+        return False
     if run is None:
         return False
-    provenance.require_same(run, Header(id="", **vars(member)))
+    note = Note.read(member.note_path)
     if note and note.left != [run.status, run.iterations]:
         note = None
     if note and note.cause:  # such as a picture that could not be drawn
         return False
-    stop = order.iterations
-    if stop is None:
+    if order.iterations is None:
         # Only building the experiment tells its own length, and that is a worker's business.
         if order.allow_edits or not note or note.request.get("iterations", 0) is not None:
             return False
-        stop = run.iterations
-    recorded = set(order.record) <= training._recorded(run)
-    return recorded and training._complete(run, Request(stop, frozenset(), order.trajectory, True))
+        request = request._replace(stop=run.iterations)
+    return training._complete(run, request)
 
 
 def _kept(path: Path) -> Run | None:
     """The run at `path`, if `train` would keep any of it."""
     try:
         run = load(path)
-    except (FileNotFoundError, StorageError):  # a damaged file fails its own member alone
+    except (FileNotFoundError, StorageError):
         return None
     return run if run.iterations or run.status == "finished" else None
 

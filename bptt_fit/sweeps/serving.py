@@ -73,6 +73,7 @@ def _set_up(job: Job) -> Any:
     experiment = unpack(content)
     if keep_compiled_code():  # members compile the same programs, so even quick ones are worth it
         jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_CACHING)
+    gc.freeze()  # or each collection would walk through all of JAX
     return experiment
 
 

@@ -13,7 +13,7 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -85,9 +85,15 @@ def _own_modules(experiment: Packed) -> Iterator[ModuleType]:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """cloudpickle copies a class that it cannot name, but JAX would not know the copy."""
+    """cloudpickle, for what it would lose or refuse.
+
+    That is a function's file name, which tracebacks need; a cached function; and the fact that JAX
+    knows a class as a pytree.
+    """
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            return _located, (obj.co_filename, *self.dispatch_table[CodeType](obj))
         if (
             isinstance(obj, _CACHED)
             and self.reducer_override(obj.__wrapped__) is not NotImplemented
@@ -96,6 +102,9 @@ class _Pickler(cloudpickle.Pickler):
         reduced = super().reducer_override(obj)
         if reduced is NotImplemented or not inspect.isclass(obj) or not _is_registered(obj):
             return reduced
+        if type(obj).__module__.startswith("equinox.") and dataclasses.is_dataclass(obj):
+            metadata = {field.name: dict(field.metadata) for field in dataclasses.fields(obj)}
+            return _declared, (type(obj), obj.__name__, obj.__bases__, metadata), *reduced[2:]
         if register := _registration(obj):
             return _registered, (register, *reduced[:2]), *reduced[2:]
         if obj.__module__ == "__main__" or obj.__module__.startswith(scripts.PREFIX):
@@ -137,6 +146,16 @@ def _registered(register: Callable[[type], Any], make: Callable[..., type], part
     if not _is_registered(cls := make(*parts)):
         register(cls)
     return cls
+
+
+def _declared(metaclass: type, name: str, bases: Any, metadata: dict[str, Any]) -> Any:
+    """An Equinox module is registered as it is created, so it needs its fields from the start."""
+    fields = {key: dataclasses.field(metadata=x, kw_only=True) for key, x in metadata.items()}
+    return metaclass(name, bases, fields | {"__annotations__": dict.fromkeys(fields, object)})
+
+
+def _located(file: str, make: Callable[..., CodeType], parts: Any) -> CodeType:
+    return make(*parts).replace(co_filename=file)
 
 
 def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
