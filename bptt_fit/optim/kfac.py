@@ -28,7 +28,7 @@ _ADAPTATION, _MOST_ADAPTATION = 2.0, 1e6
 
 
 def kfac(
-    learning_rate: Scheduled,
+    learning_rate: Scheduled | None = None,
     *,
     curvature: str = "auto",
     damping: Scheduled | None = None,
@@ -49,7 +49,8 @@ def kfac(
     bound, and the directions that a hook would undo. `update` needs an `Objective` as `value_fn`.
 
     Args:
-        learning_rate: a number or a schedule. With Gauss-Newton, 1 is the full step.
+        learning_rate: a number or a schedule. With Gauss-Newton, 1 is the full step. The default
+            suits that source: 0.8 for five updates and then 4 / updates, which averages the noise.
         curvature: `"gauss_newton"`, `"fisher"`, `"outputs"` or `"samples"`; by default the first
             of these that is on offer. The samples' covariance is in the loss's units squared, so
             it is divided by the root of its mean eigenvalue, much as in Adam.
@@ -69,6 +70,7 @@ def kfac(
             a warning.
     """
     sources.check_name(curvature)
+    learning_rate = _settling if learning_rate is None else learning_rate
     check_number("learning_rate", learning_rate, schedule=True)
     check_number("momentum", momentum, below=1, schedule=True)
     check_number("l2", l2)
@@ -97,6 +99,10 @@ def kfac(
         max_dense=max_dense,
     )
     return optax.GradientTransformationExtraArgs(rule.init, rule.update)
+
+
+def _settling(count: jax.Array) -> jax.Array:
+    return jnp.minimum(0.8, 4 / (count + 1))
 
 
 class Forecast(NamedTuple):
