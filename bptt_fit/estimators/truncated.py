@@ -23,7 +23,7 @@ def truncated_bptt(
     loss: Any,
     *,
     windows: int,
-    steps_per_window: int | Literal["auto"],
+    steps_per_window: int | Literal["auto"] = "auto",
     burn_in: int = 0,
     running: bool = False,
 ) -> "TruncatedBPTT":

@@ -7,14 +7,16 @@ from bptt_fit.md.harmonics import spherical_harmonics
 from bptt_fit.md.integrators import brownian, langevin, nve
 from bptt_fit.md.interactions import Interaction, bonds, field, oriented_pair, pair
 from bptt_fit.md.order import bond_order, nematic_order
+from bptt_fit.md.sampling import sample
 from bptt_fit.md.sheets import curvature
 from bptt_fit.md.state import Particles
-from bptt_fit.md.structure import cluster_size, coordination, radial_distribution
+from bptt_fit.md.structure import bond_length, cluster_size, coordination, radial_distribution
 from bptt_fit.md.thermodynamics import pressure, temperature
 
 __all__ = [
     "Interaction",
     "Particles",
+    "bond_length",
     "bond_order",
     "bonds",
     "brownian",
@@ -33,6 +35,7 @@ __all__ = [
     "potentials",
     "pressure",
     "radial_distribution",
+    "sample",
     "spherical_harmonics",
     "temperature",
 ]

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from bptt_fit.checks import check_count
 from bptt_fit.md import harmonics
 
 __all__ = [
+    "belt",
     "harmonic",
     "harmonic_pattern",
     "lennard_jones",
@@ -21,6 +23,7 @@ __all__ = [
     "patches",
     "smooth_cutoff",
     "spline",
+    "sticky_pattern",
     "wca",
     "yukawa",
 ]
@@ -137,3 +140,38 @@ def harmonic_pattern(direction: ArrayLike, coefficients: ArrayLike) -> jax.Array
             f"{list(coefficients.shape)}."
         )
     return harmonics.series(direction, coefficients, l_max)
+
+
+def sticky_pattern(
+    r: _Number,
+    dr: jax.Array,
+    frame_i: jax.Array,
+    frame_j: jax.Array,
+    pattern: ArrayLike,
+    depth: _Number = 1.0,
+) -> jax.Array:
+    """Soft bodies of diameter 1 in 3D, which bind where both of their surfaces are sticky.
+
+    The energy is 300 max(1 − r, 0)², plus s_i s_j times a Morse well (α = 4) that is flat inside
+    r = 1 and fades between 1.5 and 2. A body's stickiness in the direction u of its own frame is
+    s = sigmoid(14.2 `harmonic_pattern(u, pattern)` − 4.8), which suits a pattern of unit norm.
+
+    Args:
+        r: the distance in diameters: |dr| for spheres, and √`md.ellipsoid_contact` for ellipsoids.
+        dr: as `md.oriented_pair` passes it.
+        frame_i: the same.
+        frame_j: the same.
+        pattern: coefficients of spherical harmonics, such as `belt()`.
+        depth: of the well. It may depend on the pair's alignment.
+    """
+    bond = dr / jnp.linalg.norm(dr)
+    sticky = lambda u: jax.nn.sigmoid(14.2 * harmonic_pattern(u, pattern) - 4.8)
+    well = morse(jnp.maximum(r, 1), depth, alpha=4) * smooth_cutoff(r, 1.5, 2)
+    core = 300 * jnp.maximum(1 - r, 0) ** 2
+    return core + well * sticky(frame_i @ bond) * sticky(-(frame_j @ bond))
+
+
+def belt(l_max: int = 3) -> jax.Array:
+    """A pattern of unit norm for `sticky_pattern`: sticky round the equator, so sheets are flat."""
+    check_count("l_max", l_max, 2, 32)
+    return jnp.zeros((l_max + 1) ** 2).at[0].set(2 / 3).at[6].set(-math.sqrt(5) / 3)

@@ -1,4 +1,4 @@
-"""How particles lie together: g(r), coordination and clusters."""
+"""How particles lie together: g(r), coordination, bond lengths and clusters."""
 
 import math
 from typing import Any
@@ -61,6 +61,19 @@ def coordination(
     near, weight = bonded(state, cutoff, width, max_neighbors)
     counts = near.sound * weight.sum(1)
     return jnp.asarray(counts if per_particle else counts.mean())
+
+
+def bond_length(
+    state: State, cutoff: float, *, width: float | None = None, max_neighbors: int = 96
+) -> jax.Array:
+    """The mean distance between bonded particles, or zero if there are none.
+
+    Bonds are as in `coordination`, and count as constants: a fit must stretch them, and cannot
+    gain by breaking some.
+    """
+    near, weight = bonded(state, cutoff, width, max_neighbors)
+    weight = lax.stop_gradient(weight)
+    return near.sound * jnp.sum(weight * near.r) / jnp.where(weight.any(), weight.sum(), 1)
 
 
 def cluster_size(

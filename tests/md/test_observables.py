@@ -290,3 +290,12 @@ RODS = state_of(POINTS.position, (9, 9), np.zeros(4))
 def test_a_wrong_call_says_why(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_bond_length_is_the_mean_over_bonds_and_zero_for_a_gas():
+    chain = np.array([[9.5, 0], [0.4, 0], [1.5, 0], [5, 5]])
+    length = lambda x: md.bond_length(state_of(x, (10, 10)), 1.35, width=0.3)
+    weight = float(md.coordination(state_of(chain[1:], (10, 10)), 1.35, width=0.3)) * 3 / 2
+    assert length(chain) == pytest.approx((0.9 + 1.1 * weight) / (1 + weight))
+    assert jax.grad(length)(chain)[2, 0] == pytest.approx(weight / (1 + weight))
+    assert length(chain[2:]) == 0
