@@ -48,7 +48,12 @@ def add_commands(commands: Any) -> None:
 
 def training_options(add: Callable[..., Any]) -> None:
     """Add the options that are passed on to `train`."""
-    add("--iterations", type=int, metavar="N", help="where to stop (default: the experiment's own)")
+    add(
+        "--iterations",
+        type=int,
+        metavar="N",
+        help="where to stop (default: the script's, or at convergence)",
+    )
     add(
         "--record",
         action="append",

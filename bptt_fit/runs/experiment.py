@@ -27,14 +27,14 @@ class Experiment:
         opt_state: the optimizer's starting state, or `params -> state`, such as `optimizer.init`.
         init: `(key, params) -> state` for one replica, usually `dynamics.init`.
         replicas: how many are simulated in each iteration.
-        iterations: the default length of a run.
+        iterations: the default length of a run. With none, a run stops when it has converged.
         aux: a pytree of arrays, passed from each step to the next and saved.
         persistent: carry the replicas from one iteration to the next, instead of drawing fresh
             ones. A replica that is flagged, or not finite, is redrawn and counted.
         warm_up: undifferentiated steps that a persistent replica takes when it is drawn.
         evaluate: `(params, key) -> dict of arrays`, the final check. Its key is none that the fit
-            used. It is not jitted, so it may hold any Python.
-        summary: `run -> text`, printed at the end.
+            used. It is not jitted, so it may hold any Python. An entry `passed` is its verdict.
+        summary: `run -> text`, printed at the end. By default, the check's single numbers.
         figure: `run -> matplotlib Figure`, saved beside the run as a PNG.
     """
 
@@ -44,7 +44,7 @@ class Experiment:
     init: Callable[[jax.Array, Params], State]
     _: KW_ONLY
     replicas: int
-    iterations: int = 100
+    iterations: int | None = None
     aux: PyTree = None
     persistent: bool = False
     warm_up: int = 0
@@ -54,7 +54,8 @@ class Experiment:
 
     def __post_init__(self) -> None:
         check_count("replicas", self.replicas, least=1)
-        check_count("iterations", self.iterations)
+        if self.iterations is not None:
+            check_count("iterations", self.iterations)
         check_count("warm_up", self.warm_up)
         for name in ("step", "init", "evaluate", "summary", "figure"):
             value = getattr(self, name)

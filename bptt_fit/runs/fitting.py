@@ -20,18 +20,19 @@ from bptt_fit.runs.plain import fingerprint
 from bptt_fit.runs.recorder import Recorder, stored_rows
 from bptt_fit.runs.signals import Signals
 from bptt_fit.runs.trajectories import trajectory
-from bptt_fit.runs.watch import MAX_REJECTED, Watch, raised
+from bptt_fit.runs.watch import Watch, raised
 from bptt_fit.store import Run, load
 from bptt_fit.store.header import Header
 
 
 class Request(NamedTuple):
-    """What `train` was asked for, besides the run's identity."""
+    """What `train` was asked for, besides the run's identity. `until_converged` may stop sooner."""
 
     stop: int
     record: frozenset[str]
     stride: int | None
     quiet: bool
+    until_converged: bool = False
 
 
 def fit(
@@ -54,7 +55,7 @@ def fit(
     header.provenance[-1]["backend"] = course.backend(carry)
     constants = {"bounds": bounds(experiment, carry.params)}
     recorder = Recorder(header, stored, carry, shapes, constants, team.leads)
-    watch = Watch(stored.read("rejected", slice(-MAX_REJECTED, None)) if stored else [])
+    watch = Watch(stored)
     team.agree({"the starting parameters and state": fingerprint(recorder.carry)})
 
     with team.signals as signals:
@@ -96,6 +97,8 @@ def _iterate(
     done = recorder.iterations
     with _progress_bar(recorder.header.experiment, done, request) as bar:
         for index in range(done, request.stop):
+            if request.until_converged and watch.converged:
+                break
             carry, (row, verdict, reasons, cautions) = course.advance(recorder.carry, index)
             if index == 0:
                 recorder.header = replace(recorder.header, cautions=cautions)
@@ -110,6 +113,8 @@ def _iterate(
             bar.set_postfix_str(_status(row, verdict), refresh=False)
             bar.update()
     watch.require_progress()
+    if request.until_converged:
+        watch.expect_convergence(recorder.iterations)
 
 
 def _status(row: Mapping[str, Any], verdict: Verdict) -> str:
@@ -122,7 +127,7 @@ def _progress_bar(name: str, done: int, request: Request) -> tqdm:
     return tqdm(
         desc=name,
         initial=done,
-        total=request.stop,
+        total=None if request.until_converged else request.stop,
         disable=request.quiet or done >= request.stop,
         mininterval=0.1 if sys.stderr.isatty() else 2.0,  # a log keeps every update
         dynamic_ncols=True,

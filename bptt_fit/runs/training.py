@@ -21,6 +21,7 @@ from bptt_fit.runs.experiment import Experiment
 from bptt_fit.runs.fitting import Request, fit
 from bptt_fit.runs.iteration import EXTRAS
 from bptt_fit.runs.settings import chosen, label, resolve
+from bptt_fit.runs.watch import MOST_ITERATIONS, Watch
 from bptt_fit.store import Run, load, summary
 from bptt_fit.store.files import sole_writer
 from bptt_fit.store.header import Header
@@ -50,7 +51,8 @@ def train(
 
     Args:
         experiment: a function that returns an `Experiment`. Its keyword arguments are the settings.
-        iterations: where to stop; by default, at the experiment's own `iterations`.
+        iterations: where to stop; by default, at the experiment's own `iterations`. If it has
+            none either, when five verdicts in a row say that the fit has converged, or at 200.
         out: the file; by default `runs/<experiment>_<settings chosen>_seed=<seed>.h5`.
         seed: the source of every random key.
         settings: JSON values for the settings that should not take their defaults.
@@ -74,11 +76,13 @@ def train(
             out = Path("runs", f"{default_stem(experiment, values)}_seed={seed}.h5")
         built = scripts.build(experiment, values)
         devices.check_replicas(built.replicas)
+        stop = built.iterations if iterations is None else iterations
         request = Request(
-            check_count("iterations", built.iterations if iterations is None else iterations),
+            MOST_ITERATIONS if stop is None else check_count("iterations", stop),
             _extras(record),
             None if trajectory is None else check_count("trajectory", trajectory, 1, MAX_STEPS),
             quiet or not team.leads,
+            until_converged=stop is None,
         )
         asked = Header(
             path=Path(out).expanduser().absolute(),
@@ -120,8 +124,8 @@ def train(
                     if save_picture(picture_path(run), f"run {run.id}", draw):
                         say(f"Saved the picture in {Path(out).with_suffix('.png')}")
         finally:
-            if built.summary and not request.quiet:
-                print(built.summary(run))
+            if not request.quiet and (text := (built.summary or summary.check)(run)):
+                print(text)
         return run
 
 
@@ -142,7 +146,7 @@ def _facts(asked: Header, request: Request) -> dict[str, Any]:
     return {
         "the seed": asked.seed,
         "the settings": asked.settings,
-        "the iterations": request.stop,
+        "the iterations": None if request.until_converged else request.stop,
         "what they record": [sorted(request.record), request.stride],
     }
 
@@ -175,8 +179,8 @@ def _stride(run: Run) -> int | None:
 
 
 def _complete(run: Run, request: Request) -> bool:
-    long_enough = run.status == "finished" and run.iterations >= request.stop
-    return long_enough and request.stride in (None, _stride(run))
+    reached = run.iterations >= request.stop or (request.until_converged and Watch(run).converged)
+    return run.status == "finished" and reached and request.stride in (None, _stride(run))
 
 
 def _go_on(

@@ -1,15 +1,17 @@
-"""Telling the user what goes wrong in a fit, and stopping one that cannot recover."""
+"""Telling the user what goes wrong in a fit, and seeing when it should stop."""
 
 import warnings
-from collections.abc import Iterable
 
 import numpy as np
 
 from bptt_fit.diagnostics.verdicts import Verdict
 from bptt_fit.errors import FitError, GradientWarning
+from bptt_fit.store import Run
 from bptt_fit.types import Flags
 
 MAX_REJECTED = 5
+PATIENCE = 5  # verdicts of convergence in a row
+MOST_ITERATIONS = 200  # of a fit that is given no count
 
 
 def raised(flags: Flags) -> list[str]:
@@ -17,19 +19,27 @@ def raised(flags: Flags) -> list[str]:
     return [sentence for sentence, flag in flags.items() if np.any(flag)]
 
 
+def _streak(run: Run | None, name: str, value: object) -> int:
+    """How many of the last few rows in a row have this value."""
+    rows = (
+        run.read(name, slice(-max(MAX_REJECTED, PATIENCE), None)) if run and run.iterations else []
+    )
+    return int(np.cumprod([row == value for row in rows[::-1]]).sum())
+
+
 class Watch:
-    """Follows one call of `train`.
+    """Follows one call of `train`, which may go on with a `stored` run."""
 
-    Args:
-        rejected: for each stored iteration, whether its step was rejected.
-    """
-
-    def __init__(self, rejected: Iterable[bool]) -> None:
+    def __init__(self, stored: Run | None) -> None:
         self._said: set[str] = set()
-        self._streak = 0
+        self._streak = _streak(stored, "rejected", True)
+        self._calm = _streak(stored, "verdict", "converged")
         self._causes: list[str] = []
-        for flag in rejected:
-            self._streak = self._streak + 1 if flag else 0
+
+    @property
+    def converged(self) -> bool:
+        """Whether the last `PATIENCE` verdicts all say so."""
+        return self._calm >= PATIENCE
 
     def cautions(self, index: int, sentences: list[str], tolerated: list[str]) -> None:
         """Warn of the cautions that the start raised too; stop at any other."""
@@ -46,6 +56,7 @@ class Watch:
 
     def verdict(self, index: int, verdict: Verdict) -> None:
         """Warn of each kind of alarm the first time."""
+        self._calm = self._calm + 1 if verdict.name == "converged" else 0
         if verdict.alarm and verdict.name not in self._said:
             self._said.add(verdict.name)
             warnings.warn(f"At iteration {index}: {verdict.advice}", GradientWarning, stacklevel=2)
@@ -56,6 +67,16 @@ class Watch:
             causes = " ".join(self._causes) or "Ask for more iterations to see the cause again."
             raise FitError(
                 f"the fit stopped after {self._streak} rejected steps in a row. {causes}"
+            )
+
+    def expect_convergence(self, iterations: int) -> None:
+        """Warn if a fit that was to converge has run out of iterations."""
+        if not self.converged:
+            warnings.warn(
+                f"The fit has not converged in {iterations} iterations. Follow its last verdict, "
+                "or go on by asking for a number (--iterations).",
+                GradientWarning,
+                stacklevel=2,
             )
 
     def _warn(self, when: str, sentences: list[str]) -> None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _MOST_ENTRIES = 8  # of one array
 _MOST_LINES = 24  # of one kind
 _WIDEST_SETTING = 80
+_PASSED = "evaluation/passed"
 
 
 def facts(run: "Run") -> dict[str, list[str]]:
@@ -65,6 +66,20 @@ def parameters(run: "Run") -> list[str]:
             line += f", typically to ± {np.median(finite):.2g}" if len(finite) else ""
         lines.append(line)
     return _shortened(lines)
+
+
+def check(run: "Run") -> str:
+    """The check's single numbers, and what its `passed` says; empty if it has none."""
+    names = [p for p, shape in run.shapes.items() if p.startswith("evaluation/") and not shape]
+    lines = [
+        printable(f"  {unquote(path.removeprefix('evaluation/'))}{_value(run, path, ())}")
+        for path in names
+        if path != _PASSED
+    ]
+    if _PASSED in names:
+        heading = f"The design {'passes' if run[_PASSED] else 'FAILS'} its check on fresh seeds"
+        return "\n".join([heading, *_shortened(lines)])
+    return "\n".join(["The check on fresh seeds gives", *_shortened(lines)] if lines else [])
 
 
 def text(run: "Run") -> str:

@@ -311,3 +311,26 @@ def test_wrong_arguments_are_named_and_leave_nothing(out, fields, arguments, nam
     with pytest.raises(ValueError, match=name):
         bf.train(trap(**fields), out=out, **arguments)
     assert not list(out.parent.iterdir())
+
+
+def test_with_no_count_a_fit_stops_when_it_has_converged(tmp_path, monkeypatch, capsys):
+    check = lambda params, key: {"gap": params["centre"] - 2, "passed": False, "all": np.ones(3)}
+    experiment = trap(iterations=None, evaluate=check)
+    whole = bf.train(experiment, out=tmp_path / "whole.h5")
+    assert list(whole["verdict"][-6:] == "converged") == [False] + [True] * 5
+    assert whole.params["centre"] == pytest.approx(2, abs=0.01)
+    assert capsys.readouterr().out.startswith("The design FAILS its check on fresh seeds\n  gap = ")
+
+    out = tmp_path / "cut.h5"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        fail_at(patch, whole.iterations - 2, KeyboardInterrupt())
+        bf.train(experiment, out=out)
+    assert_same(bf.train(experiment, out=out), whole)
+    bf.train(experiment, out=out)
+    assert "already finished" in capsys.readouterr().err
+    assert bf.train(experiment, whole.iterations + 2, out).iterations == whole.iterations + 2
+
+
+def test_a_fit_that_never_converges_says_so(tmp_path):
+    with pytest.warns(bf.GradientWarning, match="not converged in 200 iterations"):
+        assert bf.train(by_hand(), out=tmp_path / "run.h5").iterations == 200
