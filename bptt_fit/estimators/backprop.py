@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from bptt_fit.estimators.base import Estimator
 from bptt_fit.estimators.ensemble import Ensemble
 from bptt_fit.estimators.losses import Target
-from bptt_fit.estimators.replicas import over_replicas
+from bptt_fit.estimators.replicas import over_replicas, pooled
 from bptt_fit.types import Flags, Params, Results, State
 
 # With no Jacobian at hand, each of the jackknife's groups costs a simulation.
@@ -58,7 +58,8 @@ class Backpropagation(Estimator):
         self, target: Target, params: Params, cotangents: jax.Array, md_state: State
     ) -> tuple[State, jax.Array, Params, Flags]:
         replicas = over_replicas(partial(self._replica, target), (None, None, 0), (0, 0, 2, 0))
-        return replicas(params, cotangents, md_state)
+        state, *observed = replicas(params, cotangents, md_state)
+        return state, *pooled(observed)
 
     def _rerun(
         self, target: Target, params: Params, start: State, cotangent: jax.Array, _: jax.Array

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from bptt_fit import trees
 from bptt_fit.estimators.ensemble import weighted_mean
-from bptt_fit.estimators.replicas import over_replicas
+from bptt_fit.estimators.replicas import over_replicas, pooled
 from bptt_fit.types import Dynamics, Params, PyTree, State
 
 _INSTEAD = "or use truncated_bptt, full_bptt or evolution."
@@ -52,7 +52,7 @@ def score(dynamics: Dynamics, params: Params, state: State) -> tuple[jax.Array, 
 
 def over_frames(function: Callable[[State], PyTree], frames: State) -> PyTree:
     """`function` of each frame `[replica, window]`, with one window's in memory at a time."""
-    return over_replicas(lambda own: jax.lax.map(function, own))(frames)
+    return pooled(over_replicas(lambda own: jax.lax.map(function, own))(frames))
 
 
 def centred(x: jax.Array, weights: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ from bptt_fit.estimators import rollout
 from bptt_fit.estimators.base import Estimator, check_division
 from bptt_fit.estimators.ensemble import Ensemble
 from bptt_fit.estimators.losses import Target
-from bptt_fit.estimators.replicas import over_replicas
+from bptt_fit.estimators.replicas import over_replicas, pooled
 from bptt_fit.types import Dynamics, Flags, Params, PyTree, Results, State
 
 
@@ -78,7 +78,8 @@ class Evolution(Estimator):
             return rollout.visit(self.dynamics, observe, moved, origin, self.windows, length)
 
         both = over_replicas(jax.vmap(run, (0, None, None)), (None, 0, 0), 1)
-        states, (above, below), faults = both(jnp.array([1, -1]), shifts, md_state)
+        states, *observed = both(jnp.array([1, -1]), shifts, md_state)
+        ((above, below), faults), slopes = pooled((observed, slopes))
         pull = Partial(_pull, slopes, above - below)
         faults = {sentence: flags.any(0) for sentence, flags in faults.items()}
         ensemble = Ensemble(params, (above + below) / 2, faults, pull, target)

@@ -6,8 +6,12 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
+from bptt_fit.types import PyTree
+
 AXIS = "replicas"
 """The mesh axis that the replicas are split over."""
+
+_MOST_POOLED = 2**20  # numbers
 
 
 def over_replicas(
@@ -23,7 +27,7 @@ def over_replicas(
     batched = jax.vmap(function, in_axes, out_axes)
 
     def mapped(*args: Any) -> Any:
-        if AXIS not in jax.sharding.get_abstract_mesh().auto_axes:
+        if not _is_split():
             return batched(*args)
         # The check would have every loop in a user's dynamics declare which of its values vary.
         return jax.shard_map(
@@ -35,6 +39,20 @@ def over_replicas(
         )(*args)
 
     return mapped
+
+
+def pooled(observations: PyTree) -> PyTree:
+    """What the replicas observed, whole on every device unless it is large.
+
+    Each mean over split replicas is a collective, and a jackknife takes hundreds of them.
+    """
+    if not _is_split() or sum(x.size for x in jax.tree.leaves(observations)) > _MOST_POOLED:
+        return observations
+    return jax.lax.with_sharding_constraint(observations, PartitionSpec())
+
+
+def _is_split() -> bool:
+    return AXIS in jax.sharding.get_abstract_mesh().auto_axes
 
 
 def _specs(axes: int | tuple[int | None, ...] | None) -> Any:

@@ -18,7 +18,7 @@ from bptt_fit.estimators.ensemble import Ensemble
 from bptt_fit.estimators.entropy import RelativeEntropy
 from bptt_fit.estimators.frames import MAX_USES, Frames, Stored, effective_share
 from bptt_fit.estimators.losses import Target, is_time_resolved
-from bptt_fit.estimators.replicas import over_replicas
+from bptt_fit.estimators.replicas import over_replicas, pooled
 from bptt_fit.types import Dynamics, Params, Results, State
 
 
@@ -146,7 +146,8 @@ class Reweighting(Estimator):
             return rollout.visit(self.dynamics, lambda frame: frame, params, start, *counts)
 
         state, states, faults = over_replicas(replica)(md_state)
-        return state, Frames(states, self._energy(params, states), faults, jnp.int32(MAX_USES))
+        energy = self._energy(params, states)
+        return state, Frames(states, energy, pooled(faults), jnp.int32(MAX_USES))
 
     def _reuse(self, params: Params, md_state: State, stored: Frames) -> tuple[State, Frames]:
         if stored.energy.shape != (wanted := (len(jax.tree.leaves(md_state)[0]), self.windows)):
