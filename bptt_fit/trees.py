@@ -23,6 +23,18 @@ def shapes(tree: PyTree) -> dict[str, tuple[int, ...]]:
     return {path_name(path): np.shape(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def first_mismatch(one: Mapping[str, Any], other: Mapping[str, Any]) -> tuple[str, str, str] | None:
+    """The first name whose arrays differ in shape or type, and what each side has under it."""
+
+    def describe(leaf: Any) -> str:
+        if leaf is None:
+            return "absent"
+        return f"{'text' if leaf.dtype.kind == 'U' else leaf.dtype}{list(leaf.shape)}"
+
+    sides = ((name, describe(one.get(name)), describe(other.get(name))) for name in {**one, **other})
+    return next((found for found in sides if found[1] != found[2]), None)
+
+
 def is_float(leaf: Any) -> bool:
     """Whether `leaf` is a real floating-point scalar or array."""
     return isinstance(leaf, float) or (

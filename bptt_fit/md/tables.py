@@ -7,16 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bptt_fit.compiling import QUICK_BUILD
 from bptt_fit.md import rotation
-from bptt_fit.md.terms import Term
+from bptt_fit.md.terms import Term, just_inside
 from bptt_fit.types import Params
 
 MAX_KINDS = 32
 _DISTANCES = 2000
 _LATITUDES, _LONGITUDES, _TWISTS, _CONTACTS = 37, 73, 8, 40
-
-# A table is made once, so optimising its program would cost more than it saves.
-_QUICK_BUILD = {"xla_backend_optimization_level": 1}
 
 
 def describe(terms: tuple[Term, ...], params: Params, n: int, dimension: int) -> dict[str, Any]:
@@ -30,7 +28,7 @@ def describe(terms: tuple[Term, ...], params: Params, n: int, dimension: int) ->
         return {}
     kinds = jax.tree.map(lambda leaf: jnp.asarray(leaf)[first], data)
     table = _pattern if any(term.oriented for term in pairs) else _potential
-    tabulate = jax.jit(partial(table, pairs, len(first), dimension), compiler_options=_QUICK_BUILD)
+    tabulate = jax.jit(partial(table, pairs, len(first), dimension), compiler_options=QUICK_BUILD)
     return {"kind": kind.ravel(), **tabulate(params, kinds)}
 
 
@@ -51,9 +49,7 @@ def _of_kind(kinds: Any, index: jax.Array) -> Any:
 
 def _reach(pairs: list[Term]) -> float:
     """Just inside the longest cutoff."""
-    return max(term.cutoff or 0 for term in pairs) * (
-        1 - 8 * float(jnp.finfo(jnp.zeros(()).dtype).eps)
-    )
+    return just_inside(max(term.cutoff or 0 for term in pairs), jnp.zeros(()).dtype)
 
 
 def _potential(pairs: list[Term], count: int, dimension: int, params: Params, kinds: Any) -> Any:

@@ -98,8 +98,7 @@ class Term:
             return jnp.asarray(jax.jvp(lambda dr: energy(dr).astype(dr.dtype), [dr], [dr])[1])
         if self.quantity == "energy" or self.cutoff is None:
             return energy(dr)
-        # Just inside, since the function may apply the cutoff itself.
-        edge = self.cutoff * (1 - 8 * float(jnp.finfo(dr.dtype).eps))
+        edge = just_inside(self.cutoff, dr.dtype)
         direction = dr / _length(dr) if self.oriented else jnp.eye(len(dr), dtype=dr.dtype)[0]
         return energy(dr) - energy(edge * direction)
 
@@ -137,6 +136,11 @@ class Term:
     @property
     def name(self) -> str:
         return "oriented_pair" if self.kind == "pair" and self.oriented else self.kind
+
+
+def just_inside(cutoff: float, dtype: Any) -> float:
+    """Where to take a function's value at its cutoff, which it may apply itself."""
+    return cutoff * (1 - 8 * float(jnp.finfo(dtype).eps))
 
 
 def _length(dr: jax.Array) -> jax.Array:

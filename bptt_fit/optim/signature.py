@@ -22,17 +22,15 @@ def signature(tree: PyTree) -> Signature:
 
 def require_same(stored: Signature, expected: Signature, problem: str) -> None:
     """Raise `problem`, with the first leaf on which the two differ."""
-    there, here = (
-        {name: f"{empty.dtype}{list(empty.shape[1:])}" for name, empty in side.items()}
-        for side in (stored, expected)
-    )
-    for name in here | there:
-        if there.get(name) != here.get(name):
-            raise ValueError(
-                f"{problem}: '{name}' is {there.get(name, 'absent')} in the state and "
-                f"{here.get(name, 'absent')} here. Start from this rule's init(params), or restore "
-                "the state with the parameters and the rule that it was saved with."
-            )
+    unstacked = lambda empty: jax.ShapeDtypeStruct(empty.shape[1:], empty.dtype)
+    sides = ({name: unstacked(x) for name, x in side.items()} for side in (expected, stored))
+    if mismatch := trees.first_mismatch(*sides):
+        name, here, there = mismatch
+        raise ValueError(
+            f"{problem}: '{name}' is {there} in the state and {here} here. Start from this rule's "
+            "init(params), or restore the state with the parameters and the rule that it was "
+            "saved with."
+        )
 
 
 def listing(leaves: Signature) -> str:

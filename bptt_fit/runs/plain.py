@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey
 
+from bptt_fit import trees
 from bptt_fit.errors import InputError
 from bptt_fit.store import tree
 from bptt_fit.types import PyTree
@@ -56,21 +57,12 @@ def fingerprint(node: PyTree) -> int:
 
 def require_alike(stored: tree.Tree, expected: tree.Tree) -> None:
     """Refuse a stored tree whose paths, shapes or dtypes are not those expected."""
-    there, here = (
-        {path: f"{_kind(leaf)}{list(leaf.shape)}" for path, leaf in tree.leaves(side)}
-        for side in (stored, expected)
-    )
-    for path in there | here:
-        if there.get(path) != here.get(path):
-            raise InputError(
-                f"the stored run does not fit this experiment: {path} is "
-                f"{there.get(path, 'absent')} there and {here.get(path, 'absent')} here. "
-                "Choose another path (--out), or move that file away"
-            )
-
-
-def _kind(leaf: np.ndarray) -> str:
-    return "text" if leaf.dtype.kind == "U" else str(leaf.dtype)
+    if mismatch := trees.first_mismatch(dict(tree.leaves(stored)), dict(tree.leaves(expected))):
+        path, there, here = mismatch
+        raise InputError(
+            f"the stored run does not fit this experiment: {path} is {there} there and {here} "
+            "here. Choose another path (--out), or move that file away"
+        )
 
 
 def _name(key: Any, index: int) -> str | int:

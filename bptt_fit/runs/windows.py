@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bptt_fit.compiling import QUICK_BUILD
 from bptt_fit.diagnostics import scan
 from bptt_fit.diagnostics.scan import Scan
 from bptt_fit.diagnostics.vectors import flatten
@@ -26,16 +27,13 @@ NO_PLATEAU = (
 _LEAST_GAP, _MOST_GAP = 10, 50  # iterations
 _MOVED = 0.1  # of a leaf's norm
 
-# A scan runs too seldom to repay full optimisation.
-_QUICK_BUILD = {"xla_backend_optimization_level": 1}
-
 
 class Scanner:
     """Scans an experiment's windows. Each of the three ladders is compiled once."""
 
     def __init__(self, experiment: Experiment, devices: Devices) -> None:
         self._experiment = experiment
-        jit = partial(devices.jit, replicas_at=1, compiler_options=_QUICK_BUILD)
+        jit = partial(devices.jit, replicas_at=1, compiler_options=QUICK_BUILD)
         self._program = cache(lambda longest: jit(partial(self._batch, longest)))
 
     def __call__(self, params: Params, batches: list[State]) -> Scan:
