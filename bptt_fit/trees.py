@@ -31,7 +31,9 @@ def first_mismatch(one: Mapping[str, Any], other: Mapping[str, Any]) -> tuple[st
             return "absent"
         return f"{'text' if leaf.dtype.kind == 'U' else leaf.dtype}{list(leaf.shape)}"
 
-    sides = ((name, describe(one.get(name)), describe(other.get(name))) for name in {**one, **other})
+    sides = (
+        (name, describe(one.get(name)), describe(other.get(name))) for name in {**one, **other}
+    )
     return next((found for found in sides if found[1] != found[2]), None)
 
 

@@ -15,13 +15,18 @@ from bptt_fit.optim.master import fp32_master
 from bptt_fit.optim.settings import Scheduled, check_number, check_size, value_at
 from bptt_fit.pipeline import Objective
 from bptt_fit.pipeline.guard import cast_like
-from bptt_fit.types import Params
+from bptt_fit.types import Flags, Params
 
 _NOT_EXACT = (
     "lbfgs's line search needs the loss's exact derivative. On a truncated, clipped, time-weighted "
     "or statistical gradient it spends all its trials and makes no progress. Use full_bptt with no "
     "burn_in, clipping or time weights; or give lbfgs a learning_rate; or use kfac or optax.adam. "
     "In a loop of your own, pass Objective(loss, exact=True) if the gradient is exact."
+)
+_STALLED = (
+    "lbfgs took no step, because no trial of its line search lowered the loss. Bound the "
+    "parameters to where the simulation is stable, shorten a chaotic one, raise max_trials, or "
+    "give lbfgs a learning_rate."
 )
 
 
@@ -33,7 +38,8 @@ def lbfgs(
     The search follows the projected path under one step's frozen noise, and each pair of the
     history compares gradients under the same noise. Entries at a bound leave the recursion, and a
     pair of negative curvature is skipped. If the gradient, the loss or every trial is not finite,
-    the update is zero and the state stays as it was. It runs under `fp32_master`.
+    the update is zero and the history stays as it was. A search that fails short of an optimum
+    sets the state's `stalled`, of which `train` warns. It runs under `fp32_master`.
 
     Args:
         learning_rate: a number or a schedule, to step without a search.
@@ -62,6 +68,11 @@ class LBFGSState(NamedTuple):
     history: History
     last: Visit | None
     search: optax.ZoomLinesearchInfo | None
+    stalled: jax.Array | None = None
+
+    def complaints(self) -> Flags:
+        """For the step's report."""
+        return {} if self.stalled is None else {_STALLED: self.stalled}
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +88,7 @@ class _LBFGS:
             return LBFGSState(count, history, last, None)
         errors = (jnp.zeros((), jnp.float32) for _ in range(2))
         search = optax.ZoomLinesearchInfo(jnp.zeros((), jnp.int32), *errors)
-        return LBFGSState(count, history, None, search)
+        return LBFGSState(count, history, None, search, jnp.zeros((), bool))
 
     def update(
         self,
@@ -108,7 +119,7 @@ class _LBFGS:
         sound &= trees.all_finite((value, updates, moved, new.history))
         new = new._replace(iteration=optax.safe_increment(state.iteration))
         moved, state = optax.tree.where(sound, (moved, new), (params, state))
-        return optax.tree.sub(moved, params), state
+        return optax.tree.sub(moved, params), state._replace(stalled=new.stalled)
 
     def _fixed(
         self, project: Any, free: Params, grad: Params, state: LBFGSState, params: Params
@@ -164,7 +175,12 @@ class _LBFGS:
         )
         # A search may end on a trial that blew up, after a good one. The step refuses infinities.
         info = jax.tree.map(jnp.nan_to_num, optax.tree.cast_like(end.info, state.search))
-        new = state._replace(history=history, search=info)
+        # At an optimum a search fails too, but there it had no more to gain than rounding hides.
+        rounding = jnp.finfo(slope.dtype).eps ** 0.5
+        promising = (-slope > rounding * abs(value)) & (
+            trees.tree_norm(direction) > rounding * trees.tree_norm(params)
+        )
+        new = state._replace(history=history, search=info, stalled=promising & ~descended)
         return moved, new, (t > 0) & trees.all_finite((end.value, grad))
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from bptt_fit import trees
-from bptt_fit.types import PyTree
+from bptt_fit.types import Flags, PyTree
 
 NO_SAMPLES = (
     "The step was rejected because every sample that carries weight was dropped. "
@@ -29,6 +29,15 @@ def stayed_finite(new: PyTree, old: PyTree) -> jax.Array:
         return jnp.where((n == o) | (jnp.isnan(n) & jnp.isnan(o)), 0, n)
 
     return trees.all_finite(jax.tree.map(changes, new, old))
+
+
+def complaints(opt_state: PyTree) -> Flags:
+    """The flags of every part of an update rule's state that has a method `complaints`."""
+    complains = lambda node: hasattr(node, "complaints")
+    flags: dict[str, jax.Array] = {}
+    for part in filter(complains, jax.tree.leaves(opt_state, is_leaf=complains)):
+        flags |= {text: flag | flags.get(text, False) for text, flag in part.complaints().items()}
+    return flags
 
 
 def cast_like(new: PyTree, old: PyTree) -> PyTree:

@@ -37,7 +37,7 @@ class Info:
         clipped: whether clipping changed a free parameter's entry: `[replica, window]`.
         clipped_share: the share of kept samples in which it did.
         rejected: whether the parameters and the optimizer's state were left as they were.
-        reasons: why samples were dropped or the step rejected.
+        reasons: why samples were dropped, the step was rejected or the update rule stalled.
     """
 
     loss: jax.Array
@@ -80,6 +80,7 @@ def report(
     estimate: Estimate,
     freedom: quality.Freedom,
     rejections: Flags,
+    complaints: Flags,
 ) -> Info:
     """Measure one step's gradient."""
     screened, _, samples, _, grad, loss = estimate
@@ -113,5 +114,5 @@ def report(
         clipped=shrunk,
         clipped_share=shrunk.sum() / jnp.maximum(kept.sum(), 1),
         rejected=jnp.any(jnp.stack(list(rejections.values()))),
-        reasons={**screened.reasons, **rejections},
+        reasons={**screened.reasons, **rejections, **complaints},
     )

@@ -151,7 +151,7 @@ class Step:
             guard.BAD_PROJECTION: updated & ~accepted,
         }
         freedom = Freedom(params, free, self._rescale if self.hooks else None)
-        info = report(results, averaging, estimate, freedom, rejections)
+        info = report(results, averaging, estimate, freedom, rejections, guard.complaints(state))
         params, opt_state = guard.commit(accepted, (projected, state), (params, opt_state))
         return params, opt_state, StepResults(info, pack(results)), pack(aux), estimate.clipped
 

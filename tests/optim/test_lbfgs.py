@@ -107,8 +107,31 @@ def test_a_search_backs_off_from_failed_trials_and_keeps_its_state_if_all_fail()
 
     x, state = step(0.3, x, rule.init(x))
     assert 0 < x[0] <= 0.3 and state.inner.history.steps.any()
-    for wall in (float(x[0]) - 1, float(x[0])):
-        assert_same(step(wall, x, state), (x, state))
+    assert not state.inner.stalled
+    assert_same(step(float(x[0]) - 1, x, state), (x, state))
+    stalled = state._replace(inner=state.inner._replace(stalled=jnp.array(True)))
+    assert_same(step(float(x[0]), x, state), (x, stalled))
+
+
+def test_the_step_reports_a_search_that_fails_short_of_an_optimum():
+    rule = lbfgs()
+
+    @jax.jit
+    def step(beyond, x, state):
+        """Past zero the loss is `beyond`, if that is not zero."""
+        loss = lambda x: jnp.where((x[0] > 0) & (beyond != 0), beyond, jnp.sum(jnp.cosh(x - 0.3)))
+        x, state, results, *_ = bf.fit_bptt(simulation_of(loss), rule.update)(x, state, None, None)
+        (stalled,) = (flag for text, flag in results.info.reasons.items() if "no step" in text)
+        return x, state, stalled
+
+    x, state = jnp.zeros(2), rule.init(jnp.zeros(2))
+    for beyond in (np.nan, 100.0):
+        x, state, stalled = step(beyond, x, state)
+        assert stalled and not x.any()
+    for _ in range(20):
+        x, state, stalled = step(0.0, x, state)
+        assert not stalled
+    assert_allclose(x, 0.3, rtol=1e-5)
 
 
 def test_half_precision_has_a_float32_history_and_is_evaluated_as_it_is():
