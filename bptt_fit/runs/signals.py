@@ -42,7 +42,7 @@ class Signals:
         finally:
             self._held = False
         # This also raises one whose exception a finalizer swallowed.
-        self._raise()
+        self.raise_pending()
 
     def hold(self) -> None:
         """Put off any further signal for good, since the process is on its way out."""
@@ -51,9 +51,10 @@ class Signals:
     def _receive(self, number: int, _: Any) -> None:
         self._pending = number
         if not self._held:
-            self._raise()
+            self.raise_pending()
 
-    def _raise(self) -> None:
+    def raise_pending(self) -> None:
+        """Raise the exception of a signal that was put off, if there is one."""
         if self._pending == signal.SIGINT:
             raise KeyboardInterrupt
         if self._pending:

@@ -65,6 +65,8 @@ class Team:
                     self._exchange(b"", _DIGEST_BYTES)  # by now the leader has saved the run
             finally:
                 self.signals.__exit__()
+        if error is None:
+            self.signals.raise_pending()
 
     def agree(self, facts: Mapping[str, Any]) -> None:
         """Wait for the others. Raise if one has failed, or has other `facts`."""

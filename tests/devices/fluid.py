@@ -22,14 +22,25 @@ def loss(params, state):
     return ((spread(params, state) - 0.1) ** 2).sum()
 
 
+def waves(params, state):
+    """Too many observables for a reverse pass each."""
+    return jnp.cos(state.position[..., None] * jnp.arange(1, 7) * (2 * jnp.pi / 4)).mean(0)
+
+
 def simulation(name, dynamics):
     counts = {"windows": 2, "steps_per_window": 6}
-    average = bf.ensemble_loss(spread, lambda params, mean: ((mean - 0.1) ** 2).sum())
+    miss = lambda params, mean: ((mean - 0.1) ** 2).sum()
+    average, frames = (
+        bf.ensemble_loss(spread, miss),
+        np.random.default_rng(0).uniform(0, 4, (2, PARTICLES, 2)),
+    )
     return {
         "truncated": lambda: bf.truncated_bptt(dynamics, loss, **counts, burn_in=3),
         "automatic": lambda: bf.truncated_bptt(dynamics, loss, windows=2, steps_per_window="auto"),
         "full": lambda: bf.full_bptt(dynamics, loss, steps=12, windows=2),
         "ensemble": lambda: bf.truncated_bptt(dynamics, average, **counts),
+        "rerun": lambda: bf.truncated_bptt(dynamics, bf.ensemble_loss(waves, miss), **counts),
+        "entropy": lambda: bf.reweighting(dynamics, bf.relative_entropy(frames), **counts),
         "reweighting": lambda: bf.reweighting(dynamics, average, **counts),
         "reuse": lambda: bf.reweighting(dynamics, average, **counts, reuse=0.9),
         "evolution": lambda: bf.evolution(dynamics, loss, steps=12, sigma=0.1),

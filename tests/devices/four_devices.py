@@ -11,12 +11,14 @@ import optax
 import pytest
 
 import bptt_fit as bf
-from bptt_fit.estimators import over_replicas
+from bptt_fit.estimators import over_replicas, replicas
 from tests.devices import fluid, hlo
 
 
-def matches(folder, **settings):
+def matches(folder, pooled=True, **settings):
     """Four devices give the fit of one, and each keeps to its own replicas."""
+    if not pooled:  # as for a large network
+        replicas._MOST_POOLED = 0
     train = lambda name, **options: bf.train(
         fluid.experiment, 3, folder / name, settings=settings, quiet=True, **options
     )
@@ -27,8 +29,10 @@ def matches(folder, **settings):
     assert not run["rejected"].any() and (run["params/push"][0] != run.params["push"]).any()
     fluid.assert_alike(run, train("one.h5"))
 
+    assert ("devices = 4 : i64" in "".join(programs)) == (backend == "fused")
     copies = 2 if settings.get("estimator") == "evolution" else 1
     batches = {shape[0] for text in programs for shape in hlo.kernel_shapes(text)}
+    # Each device takes relative entropy's two reference frames, as many as its replicas.
     assert batches == ({copies * fluid.REPLICAS // 4} if backend == "fused" else set())
     sent = [shape for text in programs for call in hlo.collectives(text) for shape in call.shapes]
     assert sent and not any(fluid.PARTICLES in shape for shape in sent)

@@ -24,7 +24,7 @@ def drift(shift=0.0, start=0.0, **fields):
     def experiment(lr=0.1):
         dynamics = bf.Dynamics(
             lambda key, params: {
-                "x": jax.random.key_data(key)[0].astype(float) / 2**32,
+                "x": jax.random.key_data(key)[0].astype(float) / 2.0**32,
                 "key": key,
             },
             lambda params, state: state | {"x": 0.9 * state["x"] + params + shift},
