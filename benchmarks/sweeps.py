@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -60,19 +61,25 @@ def timed(function):
     return function(), time.perf_counter() - start
 
 
-def speed(folder, iterations):
+def speed(folder, iterations, cold):
     grid, seeds = {"kT": [0.2, 0.3, 0.4, 0.5]}, range(4)
-    # Each side starts with empty caches, and a compiler that counts its calls.
-    calls, compiler = folder / "calls", folder / "c++"
-    compiler.write_text(f'#!/bin/sh\necho >> {shlex.quote(str(calls))}\nexec c++ "$@"\n')
-    compiler.chmod(0o755)
-    os.environ.update(CXX=str(compiler), BPTT_FIT_CACHE=str(folder / "cache"))
-    runs, parallel = timed(
-        lambda: bf.sweep(liquid, iterations, folder / "sweep", grid=grid, seeds=seeds, quiet=True)
-    )
-    compiled, kernels = len(calls.read_text()), len(list(folder.glob("cache/kernels/*.so")))
+    sweep = partial(bf.sweep, liquid, grid=grid, quiet=True)
+    variables = {"PYTHONPATH": os.pathsep.join(str(Path(x).absolute()) for x in sys.path)}
+    if cold:  # each side has an empty cache, and a compiler that counts its calls
+        calls, compiler = folder / "calls", folder / "c++"
+        compiler.write_text(f'#!/bin/sh\necho >> {shlex.quote(str(calls))}\nexec c++ "$@"\n')
+        compiler.chmod(0o755)
+        os.environ.update(CXX=str(compiler), BPTT_FIT_CACHE=str(folder / "cache"))
+        variables["BPTT_FIT_CACHE"] = str(folder / "other")
+    else:
+        sweep(1, folder / "warm")
+    runs, parallel = timed(lambda: sweep(iterations, folder / "sweep", seeds=seeds))
+    rows = []
+    if cold:
+        counts = len(calls.read_text()), len(list(folder.glob("cache/kernels/*.so")))
+        rows = [["calls of the C++ compiler, and distinct kernels", "{} and {}".format(*counts)]]
 
-    # The serial side is one process on one core, and has the workers' cache of programs too.
+    # The serial side is one process on one core, and caches programs as the workers do.
     code = (
         "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
         "import jax, sweeps, bptt_fit as bf, bptt_fit.cache as cache\n"
@@ -82,17 +89,18 @@ def speed(folder, iterations):
         f"  for seed in {seeds}:\n"
         f"    bf.train(sweeps.liquid, {iterations}, seed=seed, settings={{'kT': kT}}, quiet=True)"
     )
-    path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-    variables = os.environ | {"BPTT_FIT_CACHE": str(folder / "other"), "PYTHONPATH": path}
-    command = [sys.executable, "-W", "ignore", "-c", code]
+    command, variables = [sys.executable, "-W", "ignore", "-c", code], os.environ | variables
     _, serial = timed(lambda: subprocess.run(command, cwd=folder, env=variables, check=True))
     lone = [bf.load(folder / "runs" / run.path.name) for run in runs]
     same = sum(np.array_equal(a["loss"], b["loss"]) for a, b in zip(runs, lone, strict=True))
+    busy = runs.table().seconds.sum() / 2
     return [
         ["16 fits, one after another on one core", f"{serial:.1f} s"],
         ["as a sweep", f"{parallel:.1f} s, or {2 * parallel / serial:.2f} × half of that"],
-        ["members that equal their lone run bit for bit", f"{same} of 16"],
-        ["calls of the C++ compiler, and distinct kernels", f"{compiled} and {kernels}"],
+        ["of which a worker spent outside `train`", f"{parallel - busy:.1f} s"],
+        ["members whose losses equal their lone run's bit for bit", f"{same} of 16"],
+        ["a member's file", f"{runs[0].path.stat().st_size / 1e3:.0f} kB"],
+        *rows,
     ]
 
 
@@ -133,13 +141,14 @@ def many(folder, count):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("which", choices=["speed", "many"])
-    parser.add_argument("--iterations", type=int, default=40)
+    parser.add_argument("--iterations", type=int, default=250)
+    parser.add_argument("--cold", action="store_true", help="start with empty caches")
     parser.add_argument("--members", type=int, default=1000)
     arguments = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.which == "speed":
-            rows = speed(Path(scratch), arguments.iterations)
+            rows = speed(Path(scratch), arguments.iterations, arguments.cold)
         else:
             rows = many(Path(scratch), arguments.members)
     print(machine(), table(["what", "figure"], rows), sep="\n\n")

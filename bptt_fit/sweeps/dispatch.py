@@ -109,6 +109,8 @@ def dispatching(
     progress: Progress,
 ) -> Iterator[Dispatcher]:
     """However the block ends, the members that are running commit and stop."""
+    if os.name != "posix":
+        raise InputError("a sweep's workers need Linux or macOS: on Windows, use WSL")
     content = shipping.pack(experiment)
     parcel = desk(folder) / f"{uuid.uuid4().hex}.pickle"
     job = partial(
@@ -116,6 +118,7 @@ def dispatching(
         time_limit=time_limit,
         parcel=parcel,
         digest=hashlib.sha256(content).hexdigest(),
+        code=hashlib.sha256(experiment.code.encode(errors="replace")).hexdigest(),
         directory=str(Path.cwd()),
         environment={name: os.environ[name] for name in _INHERITED if name in os.environ},
         among=most if executor is None else None,

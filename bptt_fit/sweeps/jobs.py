@@ -51,7 +51,7 @@ class Job:
     Attributes:
         seen: the attempt that the member's note named when the sweep began.
         parcel: the file of the experiment. The sweep ends all its jobs by removing that.
-        digest: that file's SHA-256.
+        digest, code: the SHA-256 of that file, and of the experiment's code.
         directory, environment: the sweep's working directory, and variables for the worker.
         among: how many workers share the machine, or None to ask the executor.
     """
@@ -62,6 +62,7 @@ class Job:
     time_limit: float | None
     parcel: Path
     digest: str
+    code: str
     directory: str
     environment: dict[str, str]
     among: int | None
@@ -79,12 +80,16 @@ class Job:
             except BusyError:
                 return False
             note = _note(self.member)
-            if note.ended and note.attempt != self.seen and note.request == self.order._asdict():
+            if note.ended and note.attempt != self.seen and note.request == self._request:
                 return True
             return self._attempt(note)
 
+    @property
+    def _request(self) -> dict[str, Any]:
+        return self.order._asdict() | {"code": self.code}
+
     def _attempt(self, note: Note) -> bool:
-        note = replace(note, attempt=uuid.uuid4().hex, request=self.order._asdict(), pruned=False)
+        note = replace(note, attempt=uuid.uuid4().hex, request=self._request, pruned=False)
         if not self.member.path.exists():  # so the earlier attempts have left nothing
             note = replace(note, seconds=0.0, warnings=[])
         replace(note, ended=False, cause="").write(self.member.note_path)

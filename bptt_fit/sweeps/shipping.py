@@ -32,7 +32,7 @@ _CACHED = type(functools.cache(len))
 
 def pack(experiment: Packed) -> bytes:
     """Two pickles: what a worker must set up first, and then the experiment."""
-    plain = bool | int | float | str | enum.Enum | None
+    plain = bool | int | float | str | enum.Enum  # where nothing is set, the worker's choice stays
     config = {name: x for name, x in jax.config.values.items() if isinstance(x, plain)}
     stream = io.BytesIO()
     pickle.dump({"config": config, "path": [str(Path(x).absolute()) for x in sys.path]}, stream)
