@@ -2,17 +2,19 @@
 
 from bptt_fit.plot.history import clipped_share, gradient_norm, loss, parameters
 from bptt_fit.plot.model import pattern, potential
-from bptt_fit.plot.page import report
-from bptt_fit.plot.particles import animation, radial_distribution, snapshot
+from bptt_fit.plot.page import panels, report
+from bptt_fit.plot.particles import animation, cluster, radial_distribution, snapshot
 from bptt_fit.plot.sweeps import heat_map, losses, scan
 
 __all__ = [
     "animation",
     "clipped_share",
+    "cluster",
     "gradient_norm",
     "heat_map",
     "loss",
     "losses",
+    "panels",
     "parameters",
     "pattern",
     "potential",

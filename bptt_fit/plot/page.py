@@ -1,8 +1,11 @@
-"""A run on one page."""
+"""Several plots of a run in one figure."""
 
 import math
 import textwrap
+from collections.abc import Callable
 from typing import Any
+
+from matplotlib.axes import Axes
 
 from bptt_fit.errors import InputError
 from bptt_fit.exchange.frames import sources
@@ -14,6 +17,14 @@ from bptt_fit.store import Run
 _A4 = 8.27, 11.69  # inches
 _LINE = 0.125  # inches
 _COLUMNS, _MOST_LINES = 125, 36
+
+
+def panels(run: Run, *plots: Callable[[Run, Axes], object]) -> Figure:
+    """`plots` in a row. Each is a function `(run, ax)`, such as those of this module."""
+    row = Figure((4 * len(plots), 3.4), dpi=110, layout="constrained")
+    for plot, ax in zip(plots, row.subplots(1, len(plots), squeeze=False)[0], strict=True):
+        plot(run, ax)
+    return row
 
 
 def report(run: Run) -> Figure:

@@ -1,6 +1,7 @@
 """Plots of the particles that a run has stored."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from matplotlib.collections import EllipseCollection
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
+from bptt_fit.analysis import clusters, fit_sphere
 from bptt_fit.errors import InputError
 from bptt_fit.exchange.frames import Frames, in_3d, of_run, quaternions
 from bptt_fit.plot.axes import or_new, require
@@ -20,6 +22,7 @@ _BINS = 100
 _MOST_NEIGHBOURS = 2000  # within the range of g(r)
 _MOST_PAIRS = 10**8
 _MOST_PICTURES = 200  # of an animation; a longer trajectory is thinned
+_ELEVATION = 15  # degrees
 _DOT = 0.22  # of a particle's size
 
 
@@ -40,6 +43,39 @@ def snapshot(
     frames = of_run(run, source, slice(frame, frame + 1 or None))
     ax = or_new(ax)
     _draw(ax, frames, 0, _centre(frames))
+    return ax
+
+
+def cluster(
+    run: Run, ax: Axes | None = None, *, cutoff: float, frame: int = -1, source: str | None = None
+) -> Axes:
+    """The largest cluster of a frame in 3D, seen from the side, with its dome upwards.
+
+    Particles within `cutoff` are bonded. The other arguments are those of `snapshot`.
+    """
+    require(run, "params", "it is no fit")
+    frames = of_run(run, source, slice(frame, frame + 1 or None))
+    if frames.dimension != 3:
+        raise InputError("plot.cluster is for particles in 3D: use plot.snapshot")
+    members, points = clusters(_finite(frames)[0], frames.box[0], cutoff)[0]
+    (centre, radius), middle = fit_sphere(points), points.mean(0)
+    longest, _, normal = np.linalg.eigh((points - middle).T @ (points - middle))[1].T[::-1]
+    up = normal * np.copysign(1, normal @ (middle - centre))
+    view = Rotation.from_euler("x", _ELEVATION, degrees=True) * Rotation.from_matrix(
+        [longest, up, np.cross(longest, up)]
+    )
+    assert frames.semi_axes is not None
+    side = 2 * (np.linalg.norm(points - middle, axis=1).max() + 1.2 * frames.semi_axes.max())
+    turns = frames.orientation
+    if turns is not None:
+        turned = view * Rotation.from_quat(np.roll(turns[0, members], -1, -1))
+        turns = np.roll(turned.as_quat(), 1, -1)[None]
+    position, box = view.apply(points - middle)[None], np.full((1, 3), side)
+    seen = replace(frames, position=position, box=box, orientation=turns, kind=frames.kind[members])
+    ax = or_new(ax)
+    _draw(ax, seen, 0, np.zeros(3))
+    ax.set_title(f"{len(members)} particles, on a sphere of radius {radius:.2f}")
+    ax.set_axis_off()
     return ax
 
 
