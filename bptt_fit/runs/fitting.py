@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from tqdm import tqdm
 
+from bptt_fit.compiling import QUICK_BUILD
 from bptt_fit.diagnostics.verdicts import Verdict
 from bptt_fit.errors import StorageError
 from bptt_fit.runs.closing import bounds, closing
@@ -70,7 +71,7 @@ def fit(
             params = jax.tree.map(jnp.asarray, jax.device_get(recorder.carry.params))
             dynamics = dynamics_of(experiment)
             if dynamics and dynamics.cautions and request.stop:  # no step has seen the last update
-                final = raised(dynamics.cautions(params))
+                final = raised(jax.jit(dynamics.cautions, compiler_options=QUICK_BUILD)(params))
                 watch.cautions(recorder.iterations, final, recorder.header.cautions)
             if not team.leads:
                 return
