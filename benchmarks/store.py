@@ -68,8 +68,8 @@ def main():
         ]
         print(measure.table(["iterations so far", "ms an iteration", "peak MB"], rows))
 
-        bf.train(curvature.experiment, out=Path(folder, "sheet.h5"), quiet=True)
-        starts, ends, _ = appends[: curvature.experiment().iterations].T
+        run = bf.train(curvature.experiment, out=Path(folder, "sheet.h5"), quiet=True)
+        starts, ends, _ = appends[: run.iterations].T
         spent, loop = np.sum(ends - starts), ends[-1] - starts[0]
         print(f"\nCurvature: recording took {spent:.2f} s of the iterations' {loop:.1f} s.")
 

@@ -73,7 +73,7 @@ def loss(position, side):
 
 
 def patchy():
-    params = {"pattern": jnp.asarray(curvature.FLAT)}
+    params = {"pattern": md.potentials.belt()}
     return System("64 patchy rigid bodies", curvature.energy, params, 64, 0.6, 2.0, 0.01, True)
 
 

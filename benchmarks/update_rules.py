@@ -19,6 +19,7 @@ import water
 
 import bptt_fit as bf
 from bptt_fit import md
+from bptt_fit.experiments.water import CUTOFF, KT, SIMULATED, R, energy, liquid, smoothed
 
 GOAL, LONGEST, SEEDS, SEARCH_SEED, FINALISTS = 0.01, 100, (0, 1, 2), 3, 3
 CHECKED = (1, 2, 4, 7, 14, 30, 60, 100)
@@ -47,13 +48,13 @@ def kfac(curvature):
 def boltzmann_inversion(target, settings, params, count, states):
     """U += rate × kT ln(g / target), fitted to the splines with little weight where g is empty."""
     states, g = water.sample(params, states)
-    basis = jax.jacfwd(water.spline, 1)(water.R, params["theta"])
+    basis = jax.jacfwd(energy)(params, R)["spline"] / KT
     weight = jnp.minimum(jnp.sqrt(g * target), 1)
     change = jnp.log((g + 1e-4) / (target + 1e-4))
     normal = (basis.T * weight) @ basis + settings["ridge"] * jnp.eye(basis.shape[1])
     step = jnp.linalg.solve(normal, basis.T @ (weight * change))
-    theta = params["theta"] + falling(settings["rate"], settings["hold"])(count) * step
-    return {"theta": theta}, count + 1, states, jnp.sqrt(jnp.mean((g - target) ** 2))
+    spline = params["spline"] + falling(settings["rate"], settings["hold"])(count) * step
+    return {"spline": spline}, count + 1, states, jnp.sqrt(jnp.mean((g - target) ** 2))
 
 
 def grid(**axes):
@@ -147,8 +148,8 @@ def cost_of_an_update(target):
     model = eqx.nn.MLP(1, "scalar", 16, 2, activation=jnp.tanh, key=jax.random.key(0))
     params, static = eqx.partition(model, eqx.is_inexact_array)
     network = lambda params, r: eqx.combine(params, static)((r[None] - 0.35) / 0.05)
-    fade = lambda r: md.potentials.smooth_cutoff(r, 0.6, water.CUTOFF)
-    dynamics = water.fluid(lambda p, r: water.core(r) + water.KT * fade(r) * network(p, r))
+    fade = lambda r: md.potentials.smooth_cutoff(r, 0.6, CUTOFF)
+    dynamics = liquid(lambda p, r: energy(water.START, r) + KT * fade(r) * network(p, r))
     rule = bf.optim.route({2: bf.optim.kfac(falling(0.3, 20))}, default=optax.adam(0.003))
     step = bf.fit_bptt(water.simulation(target, dynamics), rule.update)
     opt_state, states = rule.init(params), water.replicas(params, 0, dynamics)
@@ -182,7 +183,7 @@ def main():
     parser.add_argument("--picture", help="where to save the curves")
     parser.add_argument("--cost", action="store_true", help="time K-FAC on a network instead")
     args = parser.parse_args()
-    target = water.simulated_target()
+    target = smoothed(SIMULATED)
     print(measure.machine())
     if args.cost:
         return cost_of_an_update(target)
@@ -191,7 +192,7 @@ def main():
     print(measure.table(["rule", "settings tried", "best", f"iterations to {GOAL}"], rows))
     if args.measured:
         count = functools.partial(remembered, args.out / args.measured.stem, iterations_to_goal)
-        g = water.measured_target(args.measured)
+        g = smoothed(args.measured)
         rows = [(rule, [count(rule, best[rule][0], g, seed) for seed in SEEDS]) for rule in best]
         print(measure.table(["rule", f"iterations on {args.measured.name}"], rows))
     if args.picture:

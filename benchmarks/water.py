@@ -1,4 +1,7 @@
-"""One bead a molecule: fit a spline pair potential to a water-like g(r). Units: nm, ps, kJ/mol."""
+"""The water experiment's parts, for the comparison of update rules.
+
+Run as a script, it simulates that experiment's default target anew.
+"""
 
 import functools
 
@@ -8,28 +11,11 @@ import numpy as np
 
 import bptt_fit as bf
 from bptt_fit import md
+from bptt_fit.experiments.water import KNOTS, SIDE, SIMULATED, WIDTH, N, R, energy, liquid
 
-N, SIDE, CUTOFF, KT = 128, 1.5656, 0.76, 2.4623
 REPLICAS, FRAMES, SPACING, BURN_IN = 8, 32, 20, 60
-R, WIDTH = np.linspace(0.24, 0.74, 51), 0.005
-KNOTS = np.linspace(0.22, 0.73, 35)
-START = {"theta": np.zeros(len(KNOTS), np.float32)}
-
-
-def core(r):
-    return (0.3165 / r) ** 12
-
-
-def spline(r, theta):
-    return md.potentials.spline(r, theta, KNOTS[0], KNOTS[1] - KNOTS[0])
-
-
-def fluid(energy):
-    pair = md.pair(energy, cutoff=CUTOFF, check_cutoff=False)
-    return md.langevin(pair, n=N, box=(SIDE,) * 3, kT=KT, dt=0.008, gamma=2.0, mass=18.015)
-
-
-DYNAMICS = fluid(lambda params, r: core(r) + KT * spline(r, params["theta"]))
+START = {"spline": np.zeros(len(KNOTS), np.float32)}
+DYNAMICS = liquid(energy)
 
 
 def smoothing(r):
@@ -87,16 +73,20 @@ def error(params, target, seed, dynamics=DYNAMICS):
     return float(np.sqrt(np.mean((fresh_g(params, 10**6 + seed, dynamics) - target) ** 2)))
 
 
-def simulated_target(rounds=64):
+def simulate_target():
     """The g(r) of a potential with water's features: a narrow well, a barrier and a second well."""
     bump = lambda centre, width: np.exp(-0.5 * ((KNOTS - centre) / width) ** 2)
-    theta = -3.2 * bump(0.25, 0.024) + 0.7 * bump(0.33, 0.045) - 0.17 * bump(0.45, 0.04)
-    theta += 0.12 * bump(0.56, 0.04)
-    return fresh_g({"theta": theta.astype(np.float32)}, 10**7, rounds=rounds)
+    spline = -3.2 * bump(0.25, 0.024) + 0.7 * bump(0.33, 0.045) - 0.17 * bump(0.45, 0.04)
+    params = {"spline": (spline + 0.12 * bump(0.56, 0.04)).astype(np.float32)}
+    sizes = {"replicas": 16, "frames": 2048, "steps": SPACING, "burn_in": 2000}
+    frames, r = (
+        md.sample(DYNAMICS, params, jax.random.key(10**7), **sizes),
+        np.arange(200, 771, 2) / 1e3,
+    )
+    g = bf.analysis.radial_distribution(frames["position"], frames["box"], r, 0.001)
+    header = "Simulated by benchmarks/water.py; no measurement.\nr (nm),g"
+    np.savetxt(SIMULATED, np.c_[r, g], ("%.3f", "%.4f"), ",", header=header)
 
 
-def measured_target(path):
-    """From a text file whose two columns are r in nm, and g."""
-    r, g = np.loadtxt(path).T
-    fine = np.arange(0, 0.8, 0.0005)
-    return smoothing(fine) @ np.interp(fine, r, g) * 0.0005
+if __name__ == "__main__":
+    simulate_target()

@@ -111,9 +111,10 @@ def radial_distribution(
     lengths = (np.linalg.norm(bonds(frame, box, reach).vector, axis=1) for frame in frames)
     found = sum(np.histogram(each, count, (0, reach))[0] for each in lengths) / len(frames)
     centres = (np.arange(count) + 0.5) * reach / count
+    volume = np.prod(np.asarray(box, float))
     shell = 2 * (dimension - 1) * np.pi * centres ** (dimension - 1)
     kernel = np.exp(-0.5 * ((distances[:, None] - centres) / width) ** 2)
-    return np.asarray(kernel @ (found / shell) * np.prod(box) / n**2 / (width * np.sqrt(2 * np.pi)))
+    return np.asarray(kernel @ (found / shell) * volume / n**2 / (width * np.sqrt(2 * np.pi)))
 
 
 def _tree(position: ArrayLike, box: ArrayLike, reach: float) -> KDTree:

@@ -11,8 +11,6 @@ import optax
 
 import bptt_fit as bf
 from bptt_fit import md
-from bptt_fit.store import Run
-from bptt_fit.types import Params, State
 
 # jax-md asks for float64 in its sums, and JAX warns of that in every float32 run.
 warnings.filterwarnings("ignore", "Explicitly requested dtype.*float64", UserWarning)
@@ -33,7 +31,7 @@ def experiment(
     displacement, shift = space.periodic(SIDE)
     distance = space.metric(displacement)
 
-    def make(params: Params) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def make(params: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
         def pair(r: jax.Array) -> jax.Array:
             # jax-md also evaluates each particle against itself, where σ / 0 has a NaN gradient.
             return jnp.where(r > 0, energy.lennard_jones(jnp.where(r > 0, r, 1), **params), 0)
@@ -44,7 +42,7 @@ def experiment(
     lattice = SPACING * np.indices((PER_SIDE, PER_SIDE)).reshape(2, -1).T
     dynamics = md.from_jax_md(make, lattice, box=SIDE)
 
-    def neighbours(state: State) -> jax.Array:
+    def neighbours(state: Any) -> jax.Array:
         """The mean number of others within each of several radii, smoothed."""
         i, j = np.triu_indices(len(lattice), 1)
         r = jax.vmap(distance)(state.position[i], state.position[j])
@@ -52,10 +50,10 @@ def experiment(
         return 2 * jax.nn.sigmoid((radii[:, None] - r) / 0.05).sum(1) / len(lattice)
 
     @jax.jit
-    def measure(params: Params, key: jax.Array) -> jax.Array:
+    def measure(params: Any, key: jax.Array) -> jax.Array:
         """The equilibrium average of `neighbours`."""
 
-        def frame(state: State, _: None) -> tuple[State, jax.Array]:
+        def frame(state: Any, _: None) -> tuple[Any, jax.Array]:
             state = jax.lax.fori_loop(0, 50, lambda _, s: dynamics.step(params, s), state)
             return state, neighbours(state)
 
@@ -63,13 +61,13 @@ def experiment(
 
     target = measure({"sigma": sigma}, jax.random.key(0))
 
-    def loss(params: Params, state: State) -> jax.Array:
+    def loss(params: Any, state: Any) -> jax.Array:
         return jnp.sum((neighbours(state) - target) ** 2)
 
-    def evaluate(params: Params, key: jax.Array) -> dict[str, jax.Array]:
+    def evaluate(params: Any, key: jax.Array) -> dict[str, jax.Array]:
         return {"neighbours": measure(params, key), "target": target}
 
-    def summary(run: Run) -> str:
+    def summary(run: bf.Run) -> str:
         gap = np.abs(run["evaluation/neighbours"] - run["evaluation/target"]).max()
         return (
             f"sigma {float(run.params['sigma']):.3f}, against a true {sigma:g}; "

@@ -1,0 +1,73 @@
+"""The gallery on ten seeds: how many pass their check, and how long a design takes.
+
+Each design is first run alone, as a user would, with empty caches and all cores. Then its seeds are
+swept. Runs are kept in `--out`, so a command that is cut short goes on.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import measure
+
+import bptt_fit as bf
+from bptt_fit.runs.scripts import find
+
+DESIGNS = {
+    # the script; its settings; the results to show
+    "curvature": ("curvature", {}, ["median_radius"]),
+    "shape": ("shape", {}, ["median_radius", "bond_length"]),
+    "shell": ("shell", {}, ["yield"]),
+    "water": ("water", {}, ["rms", "worst"]),
+    "protocol": ("protocol", {}, ["work"]),
+    "square": ("lattice", {}, ["share"]),
+    "honeycomb": ("lattice", {"lattice": "honeycomb"}, ["share"]),
+    "random_start": ("curvature", {"start": "random"}, ["median_radius"]),
+    "96_particles": ("curvature", {"n": 96, "replicas": 4}, ["median_radius"]),
+    "crowded_shell": ("crowded_shell", {}, [f"yield_in_{k}000" for k in (15, 50, 100)]),
+}
+
+
+def seconds_alone(folder, script, settings):
+    """Of the whole command: imports, compiling, the fit, the check and the picture."""
+    if not (kept := folder / "seconds.json").exists():
+        command = [Path(sys.executable).with_name("bptt-fit"), "run", script]
+        command += [f"--set={name}={value}" for name, value in settings.items()]
+        with tempfile.TemporaryDirectory() as empty:
+            environment, start = os.environ | {"BPTT_FIT_CACHE": empty}, time.perf_counter()
+            subprocess.run(command, cwd=empty, env=environment, capture_output=True, check=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        kept.write_text(json.dumps(time.perf_counter() - start))
+    return f"{json.loads(kept.read_text()):.0f}"
+
+
+def row(name, out, seeds, timed):
+    script, settings, results = DESIGNS[name]
+    alone = seconds_alone(out / name, script, settings) if timed else ""
+    table = bf.sweep(find(script), None, out / name, settings=settings, seeds=range(seeds)).table()
+    span = lambda column: f"{table[column].min():.3g} to {table[column].max():.3g}"
+    checks = "; ".join(f"{result} {span(result)}" for result in results)
+    passed = f"{table['passed'].eq(True).sum()} of {len(table)}"
+    return name, passed, checks, span("iterations"), alone
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    usual = [name for name in DESIGNS if name != "crowded_shell"]  # it takes as long as the rest
+    parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=usual, metavar="DESIGN")
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--out", type=Path, default="runs/gallery")
+    parser.add_argument("--untimed", action="store_true", help="for a machine that is not idle")
+    args = parser.parse_args()
+    rows = [row(name, args.out, args.seeds, not args.untimed) for name in args.designs]
+    print(f"{measure.machine()}.\n")
+    print(measure.table(["design", "seeds that pass", "check", "iterations", "alone, s"], rows))
+
+
+if __name__ == "__main__":
+    main()

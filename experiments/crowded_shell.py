@@ -1,0 +1,63 @@
+"""Anneal the particle of `shell`, so that it closes into icosahedra with 48 to a box."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import bptt_fit as bf
+from bptt_fit import md, plot
+from bptt_fit.experiments import shell
+
+N = 48
+PATTERN = np.zeros(16, np.float32)
+PATTERN[[0, 2, 6, 12]] = 0.64, -0.38, -0.41, 0.53  # where `shell` ends, with a tilt of 0.37
+
+
+def closed(state: md.Particles) -> jax.Array:
+    """The share of particles in finished shells, with part credit for nearly finished ones."""
+    dr = state.position - state.position[:, None]
+    near = jnp.linalg.norm(dr - state.box * jnp.round(dr / state.box), axis=-1) < shell.BOND
+    joined = near * 1.0
+    for _ in range(4):  # follows paths of up to 16 bonds
+        joined = jnp.minimum(joined @ joined, 1)
+    size, bonds = joined.sum(1), joined @ (near.sum(1) - 1) / 2
+    return jnp.mean((size <= 12) * jnp.minimum(bonds / 30, 1) ** 6)
+
+
+def annealed(steps: int) -> bf.Dynamics:
+    """A gas that is kept warm for most of `steps` steps, and then brought back to kT = 1."""
+    times = 0.01 * steps * np.array([0, 0.9, 0.97])
+    return shell.gas(N, lambda params, time: jnp.interp(time, times, jnp.append(params["kT"], 1)))
+
+
+def evaluate(params: Any, key: jax.Array) -> dict[str, Any]:
+    """The share of the possible shells that form, the longer they are given."""
+    yields = {}
+    for index, steps in enumerate((15_000, 50_000, 100_000)):
+        own = jax.random.fold_in(key, index)
+        gases = md.sample(annealed(steps), params, own, replicas=64, steps=steps)
+        yields[f"yield_in_{steps}"] = share = shell.shells(gases).mean() / (N // 12)
+    return gases | yields | {"passed": share >= 0.6}
+
+
+def experiment(replicas: int = 32) -> bf.Experiment:
+    """Learn the temperatures, and how fussy a bond is about its angle, on runs of 30,000 steps.
+
+    Half shells that fuse must come apart again. No derivative sees that, so this uses `evolution`.
+    """
+    dynamics, loss = annealed(30_000), lambda params, state: 1 - closed(state)
+    sigma = {"pattern": 0.0, "tilt": 0.02, "sharpness": 1.5, "kT": 0.06}
+    simulation = bf.evolution(dynamics, loss, burn_in=27_000, steps=3000, windows=10, sigma=sigma)
+    rule = bf.optim.route({"sharpness": bf.optim.auto(0.5)}, default=bf.optim.auto())
+    return bf.Experiment(
+        bf.fit_bptt(simulation, rule.update),
+        {"pattern": PATTERN, "tilt": 0.37, "sharpness": 4.0, "kT": jnp.ones(2)},
+        rule.init,
+        dynamics.init,
+        replicas=replicas,
+        iterations=20,
+        evaluate=evaluate,
+        figure=lambda run: plot.panels(run, plot.loss, plot.parameters, plot.snapshot),
+    )

@@ -1,0 +1,121 @@
+"""A short form of each experiment improves its check. `benchmarks/gallery.py` runs them in full."""
+
+import ast
+import dataclasses
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from scipy.spatial.transform import Rotation
+
+import bptt_fit as bf
+from bptt_fit import cli, md
+from bptt_fit.experiments import crowded_shell, lattice, shell, water
+from bptt_fit.runs import scripts
+
+off = lambda name, target: lambda check: abs(target / check[name] - 1)
+
+SHORT = {
+    # settings; iterations; window; how far a check is from its goal; the share of that to remain
+    "curvature": ({}, 6, 96, off("median_radius", 3), 0.3),
+    "shape": ({}, 8, 96, lambda check: abs(check["bond_length"] - 1.2), 0.5),
+    "shell": ({}, 15, 48, lambda check: 1 - check["yield"], 0.6),
+    "water": ({}, 4, None, lambda check: check["rms"], 0.2),
+    "protocol": ({}, 4, None, lambda check: check["work"] - 25 / 3, 0.3),
+    "lattice": ({"replicas": 2}, 20, None, lambda check: 1 - check["share"], 0.6),
+    "crowded_shell": ({}, 8, None, lambda check: 1 - check["yield_in_100000"], 0.9),
+}
+SLOW = {"crowded_shell"}
+
+
+@pytest.mark.filterwarnings("ignore::bptt_fit.GradientWarning")
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in SHORT]
+)
+def test_a_short_fit_improves_its_check(tmp_path, monkeypatch, name):
+    settings, iterations, window, distance, share = SHORT[name]
+    sample = md.sample
+
+    def briefly(*args, replicas, frames=1, **sizes):
+        return sample(*args, replicas=max(2, replicas // 8), frames=min(frames, 64), **sizes)
+
+    if name not in SLOW:
+        monkeypatch.setattr(md, "sample", briefly)
+    built = scripts.find(name)(**settings)
+    if window:  # a scan would take as long as the fit
+        simulation = built.step.simulation.replace(steps_per_window=window)
+        built = dataclasses.replace(
+            built, step=dataclasses.replace(built.step, simulation=simulation)
+        )
+    run = bf.train(lambda: built, iterations, tmp_path / "run.h5")
+    before = built.evaluate(
+        jax.tree.map(jax.numpy.asarray, run.read("params", 0)), jax.random.key(0)
+    )
+    assert not before["passed"]
+    assert distance(run["evaluation"]) < share * distance(before)
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", scripts.shipped())
+def test_a_script_imports_public_names_alone(name):
+    path, _ = scripts.origin(scripts.find(name))
+    public = {
+        "bptt_fit": bf.__all__,
+        "bptt_fit.md": md.__all__,
+        "bptt_fit.experiments": scripts.shipped(),
+    }
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("bptt_fit"):
+            assert {alias.name for alias in node.names} <= set(public.get(node.module, ()))
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("curvature", "radius=0"),
+        ("curvature", "gamma=-1"),
+        ("shape", "bond=2"),
+        ("protocol", "knots=1"),
+        ("lattice", "lattice=kagome"),
+        ("water", "target=absent.csv"),
+    ],
+)
+def test_a_wrong_value_gets_one_line(tmp_path, capsys, name, setting):
+    assert cli.main(["run", name, "--set", setting, "--out", str(tmp_path / "a.h5")]) in (1, 2)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert any(part in line for part in setting.split("="))
+
+
+def test_an_icosahedron_is_told_from_its_rivals():
+    corners = lambda a, b: np.array(
+        [np.roll([0, s * a, t * b], k) for s in (1, -1) for t in (1, -1) for k in range(3)]
+    )
+    regular = corners(0.5, (1 + 5**0.5) / 4)
+    assert shell.is_icosahedron(Rotation.random(random_state=0).apply(regular) + 7)
+    assert not shell.is_icosahedron(regular[1:])
+    assert not shell.is_icosahedron(corners(0.5**0.5, 0.5**0.5))  # the cuboctahedron
+
+    gas = np.indices((3, 3, 4)).reshape(3, -1).T * 2.0 + 10
+    frames = {"position": np.vstack([regular, gas])[None], "box": np.full(3, 30.0)}
+    assert shell.shells(frames) == [1]
+    state = SimpleNamespace(position=frames["position"][0], box=30.0)
+    assert crowded_shell.closed(state) == pytest.approx(1 / 4)
+
+
+def test_each_lattice_meets_its_own_rule_and_not_the_other():
+    for cell, basis, counts, bonds, _ in lattice.LATTICES.values():
+        sites = [np.multiply(at, cell) + site for at in np.ndindex(counts) for site in basis]
+        box = np.multiply(cell, counts)
+        assert lattice.on_lattice(np.array(sites), box, bonds).all()
+        assert not lattice.on_lattice(np.array(sites), box, 7 - bonds).any()
+
+
+@pytest.mark.parametrize(
+    ("scale", "rows"), [(10, slice(None)), (1, slice(200)), (1, slice(40, None))]
+)
+def test_a_target_in_other_units_or_cut_short_is_refused(tmp_path, scale, rows):
+    r, g = bf.read_curve(water.SIMULATED)
+    np.savetxt(tmp_path / "g.txt", np.c_[scale * r, g][rows])
+    with pytest.raises(ValueError, match="Give r in nm"):
+        water.experiment(str(tmp_path / "g.txt"))
