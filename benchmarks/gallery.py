@@ -5,6 +5,7 @@ swept. Runs are kept in `--out`, so a command that is cut short goes on.
 """
 
 import argparse
+import io
 import json
 import os
 import subprocess
@@ -14,6 +15,8 @@ import time
 from pathlib import Path
 
 import measure
+from matplotlib.figure import Figure
+from matplotlib.image import imread
 
 import bptt_fit as bf
 from bptt_fit.runs.scripts import find
@@ -31,6 +34,7 @@ DESIGNS = {
     "96_particles": ("curvature", {"n": 96, "replicas": 4}, ["median_radius"]),
     "crowded_shell": ("crowded_shell", {}, [f"yield_in_{k}000" for k in (15, 50, 100)]),
 }
+PICTURED = ("curvature", "shape", "shell", "water", "protocol", "honeycomb")
 
 
 def seconds_alone(folder, script, settings):
@@ -56,6 +60,23 @@ def row(name, out, seeds, timed):
     return name, passed, checks, span("iterations"), alone
 
 
+def draw(out, path):
+    """The last panel of each script's own picture, for seed 0."""
+    sheet = Figure(figsize=(10.5, 6.6), dpi=100, layout="constrained")
+    for ax, name in zip(sheet.subplots(2, 3).flat, PICTURED, strict=True):
+        script, settings, _ = DESIGNS[name]
+        own, image = find(script)(**settings).figure(bf.load(out / name)[0]), io.BytesIO()
+        own.draw_without_rendering()
+        last = max(own.axes, key=lambda panel: panel.get_position().x1)
+        inches = last.get_tightbbox().transformed(own.dpi_scale_trans.inverted()).padded(0.05)
+        own.set_layout_engine("none")
+        own.savefig(image, format="png", dpi=200, bbox_inches=inches)
+        ax.imshow(imread(io.BytesIO(image.getvalue())))
+        ax.set_title(script, weight="bold")
+        ax.set_axis_off()
+    sheet.savefig(path)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     usual = [name for name in DESIGNS if name != "crowded_shell"]  # it takes as long as the rest
@@ -63,10 +84,13 @@ def main():
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--out", type=Path, default="runs/gallery")
     parser.add_argument("--untimed", action="store_true", help="for a machine that is not idle")
+    parser.add_argument("--picture", help="where to save one picture of the six designs")
     args = parser.parse_args()
     rows = [row(name, args.out, args.seeds, not args.untimed) for name in args.designs]
     print(f"{measure.machine()}.\n")
     print(measure.table(["design", "seeds that pass", "check", "iterations", "alone, s"], rows))
+    if args.picture:
+        draw(args.out, args.picture)
 
 
 if __name__ == "__main__":

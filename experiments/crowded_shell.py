@@ -8,7 +8,7 @@ import numpy as np
 
 import bptt_fit as bf
 from bptt_fit import md, plot
-from bptt_fit.experiments import shell
+from bptt_fit.experiments.shell import BOND, gas, shells
 
 N = 48
 PATTERN = np.zeros(16, np.float32)
@@ -18,7 +18,7 @@ PATTERN[[0, 2, 6, 12]] = 0.64, -0.38, -0.41, 0.53  # where `shell` ends, with a 
 def closed(state: md.Particles) -> jax.Array:
     """The share of particles in finished shells, with part credit for nearly finished ones."""
     dr = state.position - state.position[:, None]
-    near = jnp.linalg.norm(dr - state.box * jnp.round(dr / state.box), axis=-1) < shell.BOND
+    near = jnp.linalg.norm(dr - state.box * jnp.round(dr / state.box), axis=-1) < BOND
     joined = near * 1.0
     for _ in range(4):  # follows paths of up to 16 bonds
         joined = jnp.minimum(joined @ joined, 1)
@@ -29,7 +29,7 @@ def closed(state: md.Particles) -> jax.Array:
 def annealed(steps: int) -> bf.Dynamics:
     """A gas that is kept warm for most of `steps` steps, and then brought back to kT = 1."""
     times = 0.01 * steps * np.array([0, 0.9, 0.97])
-    return shell.gas(N, lambda params, time: jnp.interp(time, times, jnp.append(params["kT"], 1)))
+    return gas(N, lambda params, time: jnp.interp(time, times, jnp.append(params["kT"], 1)))
 
 
 def evaluate(params: Any, key: jax.Array) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def evaluate(params: Any, key: jax.Array) -> dict[str, Any]:
     for index, steps in enumerate((15_000, 50_000, 100_000)):
         own = jax.random.fold_in(key, index)
         gases = md.sample(annealed(steps), params, own, replicas=64, steps=steps)
-        yields[f"yield_in_{steps}"] = share = shell.shells(gases).mean() / (N // 12)
+        yields[f"yield_in_{steps}"] = share = shells(gases).mean() / (N // 12)
     return gases | yields | {"passed": share >= 0.6}
 
 

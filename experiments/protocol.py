@@ -33,7 +33,8 @@ def experiment(distance: float = 5.0, duration: float = 1.0, knots: int = 11) ->
 
     def init(key: jax.Array, params: Any) -> Dragged:
         key, draw = jax.random.split(key)
-        return Dragged(jax.random.normal(draw, (BEADS,)), *jnp.zeros(3), key)
+        zero = jnp.zeros(())
+        return Dragged(jax.random.normal(draw, (BEADS,)), zero, zero, zero, key)
 
     def step(params: Any, state: Dragged) -> Dragged:
         time = (state.step + 0.5) * duration / STEPS

@@ -54,7 +54,7 @@ def experiment(
 
     params = {"pattern": potentials.belt(), "eigvals": jnp.ones(3)}
     lower, upper = bf.bounds_params(params, pattern=None, eigvals=(0.3, LONGEST))
-    hooks = [partial(bf.normalize_param, param_name="pattern"), md.canonicalize_eigvals]
+    hooks: list[Any] = [partial(bf.normalize_param, param_name="pattern"), md.canonicalize_eigvals]
     simulation = bf.truncated_bptt(dynamics, loss, burn_in=6000, windows=8)
     reshape = optax.set_to_zero() if spheres else bf.optim.auto()
     rule = bf.optim.route({"eigvals": reshape}, default=bf.optim.auto())

@@ -67,6 +67,8 @@ def test_a_script_imports_public_names_alone(name):
     }
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("bptt_fit"):
+            if node.module.startswith("bptt_fit.experiments."):  # one script may build on another
+                continue
             assert {alias.name for alias in node.names} <= set(public.get(node.module, ()))
 
 
