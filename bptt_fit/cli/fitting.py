@@ -70,6 +70,12 @@ def training_options(add: Callable[..., Any]) -> None:
     add("--allow-edits", action="store_true", help="go on with the run though its code has changed")
 
 
+def training_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The values of `training_options`, and `--out`."""
+    names = ("iterations", "out", "record", "trajectory", "allow_edits")
+    return {name: getattr(arguments, name) for name in names}
+
+
 def experiment_command(
     commands: Any, name: str, action: _Action, summary: str, description: str
 ) -> Callable[..., Any]:
@@ -124,17 +130,8 @@ def _with_experiment(action: _Action, arguments: argparse.Namespace) -> None:
 def _run(arguments: argparse.Namespace, experiment: Any, given: dict[str, Any]) -> None:
     from bptt_fit.runs import train
 
-    train(
-        experiment,
-        arguments.iterations,
-        arguments.out,
-        seed=arguments.seed,
-        settings=given,
-        record=arguments.record,
-        trajectory=arguments.trajectory,
-        allow_edits=arguments.allow_edits,
-        mesh=arguments.mesh,
-    )
+    options = training_arguments(arguments)
+    train(experiment, seed=arguments.seed, settings=given, mesh=arguments.mesh, **options)
 
 
 def _diagnose(arguments: argparse.Namespace, experiment: Any, given: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from bptt_fit.cli.fitting import experiment_command, training_options
+from bptt_fit.cli.fitting import experiment_command, training_arguments, training_options
 from bptt_fit.errors import Error, InputError
 
 _TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|.', re.DOTALL)
@@ -49,26 +49,26 @@ def add_commands(commands: Any) -> None:
 
 
 def _sweep(arguments: argparse.Namespace, experiment: Any, given: dict[str, Any]) -> None:
+    from bptt_fit.store.folder import overview
     from bptt_fit.sweeps.sweeping import checked_folder, sweep
 
     grid, seeds = _grid(arguments, experiment), _seeds(arguments)
     with _executor(arguments, checked_folder(experiment, arguments.out)) as executor:
         runs = sweep(
             experiment,
-            arguments.iterations,
-            arguments.out,
             grid=grid,
             seeds=seeds,
             settings=given,
             workers=arguments.workers,
             executor=executor,
             time_limit=arguments.time_limit,
-            record=arguments.record,
-            trajectory=arguments.trajectory,
-            allow_edits=arguments.allow_edits,
             dry_run=arguments.dry_run,
+            **training_arguments(arguments),
         )
-    if not arguments.dry_run and (failed := (runs.table()["status"] == "failed").sum()):
+    if arguments.dry_run:
+        return
+    print(overview(runs))
+    if failed := (runs.table()["status"] == "failed").sum():
         raise Error(f"{failed:,} of the members failed")
 
 

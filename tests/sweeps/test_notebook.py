@@ -10,8 +10,11 @@ NOTEBOOK = Path(__file__).parents[2] / "notebooks/sweeping_the_curvature.ipynb"
 
 # It is defined in a cell, so the workers have neither a module nor a file to take it from.
 STAND_IN = """
+from functools import partial
 from types import SimpleNamespace
 import optax
+
+bf.sweep = partial(bf.sweep, workers=1)  # each would import JAX
 
 def experiment(radius=3.0):
     def simulation(params, state, aux):

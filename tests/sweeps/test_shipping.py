@@ -101,7 +101,8 @@ def test_a_script_goes_as_it_was_with_its_classes_and_float64(x64, no_cache, for
     Path("beside.py").write_text(NEIGHBOUR)
     Path("script.py").write_text(SCRIPT)
     Path("edit me").touch()
-    assert main(["sweep", "script.py", "--grid", "target=far,1.5", "--iterations", "3"]) == 1
+    options = ["--grid", "target=far,1.5", "--iterations", "3", "--workers", "1"]
+    assert main(["sweep", "script.py", *options]) == 1
     said = capsys.readouterr().err
     assert 'target="far", seed=0: with target="far": too far' in said
     assert "2 members, 1 failed, 1 finished" in said

@@ -7,6 +7,7 @@ import warnings
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import chdir
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -290,3 +291,15 @@ def test_a_containers_quota_limits_the_workers(monkeypatch, quota, count):
     monkeypatch.setattr(hardware, "_QUOTA", Path("cpu.max"))
     Path("cpu.max").write_text(quota)
     assert hardware.capacity() == count
+
+
+@pytest.mark.parametrize(("visible", "found"), [("2, 5", ["2", "5"]), ("", []), ("-1", [])])
+def test_the_gpus_are_those_that_are_visible(monkeypatch, visible, found):
+    plugin = SimpleNamespace(name="xla_cuda12")
+    monkeypatch.setattr(hardware, "entry_points", lambda group: [plugin])
+    monkeypatch.setattr(hardware, "sys", SimpleNamespace(modules={}))
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert hardware.gpus() == found
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert hardware.gpus() == []
