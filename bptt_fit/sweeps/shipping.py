@@ -13,7 +13,7 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, ModuleType, NoneType
 from typing import Any
 
 import cloudpickle
@@ -116,7 +116,8 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _is_registered(cls: type) -> bool:
-    return _REGISTRY.is_node(cls) and not issubclass(cls, tuple)
+    """Whether a user made it a pytree. JAX knows tuples and None by itself."""
+    return _REGISTRY.is_node(cls) and not issubclass(cls, tuple | NoneType)
 
 
 def _registration(cls: type) -> Callable[[Any], Any] | None:

@@ -1,5 +1,6 @@
 """A script's or a notebook's experiment reaches a worker that cannot import it."""
 
+import inspect
 import sys
 import threading
 from pathlib import Path
@@ -11,7 +12,7 @@ import bptt_fit as bf
 from bptt_fit.cli import main
 from bptt_fit.runs import scripts
 from bptt_fit.runs.source import Packed
-from bptt_fit.sweeps.shipping import pack
+from bptt_fit.sweeps.shipping import pack, unpack
 from tests.sweeps.common import assert_as_alone
 
 NEIGHBOUR = """
@@ -122,3 +123,10 @@ def test_what_cannot_be_sent_is_refused_with_the_cure():
     jax.tree_util.register_pytree_node(opaque, lambda _: ([], None), lambda *_: opaque())
     with pytest.raises(ValueError, match="how Opaque was registered"):
         pack(Packed(lambda: opaque))
+
+
+@pytest.mark.parametrize("name", scripts.shipped())
+def test_each_shipped_experiment_arrives_with_its_settings(name):
+    experiment = scripts.find(name)
+    arrived = unpack(pack(Packed(experiment)))
+    assert inspect.signature(arrived) == inspect.signature(experiment)
