@@ -37,7 +37,8 @@ def scan(runs: Any, setting: str, result: str, ax: Axes | None = None) -> Axes:
 
     Args:
         runs: a sweep, or some rows of its table.
-        setting, result: columns of that table.
+        setting: the column of that table along the x axis.
+        result: the column along the y axis.
         ax: where to draw.
     """
     found = _results(runs, [setting], result)
@@ -76,7 +77,9 @@ def heat_map(runs: Any, x: str, y: str, result: str, ax: Axes | None = None) -> 
 
     Args:
         runs: a sweep, or some rows of its table. No other setting may vary among them.
-        x, y, result: columns of that table.
+        x: the column of that table along the x axis.
+        y: the column along the y axis.
+        result: the column that gives the colour.
         ax: where to draw.
     """
     found = _results(runs, [x, y], result)
