@@ -20,9 +20,10 @@ plugins:
         python:
           paths: [.]
           options:
-            filters: ["!^_"]
+            filters: public
             heading_level: 3
             members_order: source
+            merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_root_full_path: false

@@ -40,7 +40,12 @@ def bonds(position: ArrayLike, box: ArrayLike, cutoff: float) -> Bonds:
 
     Each comes twice, so `np.bincount(i, minlength=n)` counts every particle's neighbours.
     """
-    tree, sides = _tree(position, box, cutoff), np.asarray(box, float)
+    tree, sides = periodic_tree(position, box), np.asarray(box, float)
+    if not 0 < cutoff <= sides.min() / 2:
+        raise InputError(
+            f"The range must be above 0 and at most half of the box, {sides.min() / 2:g}; "
+            f"got {cutoff:g}."
+        )
     pairs = tree.query_pairs(cutoff, output_type="ndarray")
     i, j = np.concatenate([pairs, pairs[:, ::-1]]).T
     vector = tree.data[j] - tree.data[i]
@@ -117,7 +122,8 @@ def radial_distribution(
     return np.asarray(kernel @ (found / shell) * volume / n**2 / (width * np.sqrt(2 * np.pi)))
 
 
-def _tree(position: ArrayLike, box: ArrayLike, reach: float) -> KDTree:
+def periodic_tree(position: ArrayLike, box: ArrayLike) -> KDTree:
+    """For finding neighbours in one frame `[n, d]`, by their nearest images."""
     place, sides = np.asarray(position, float), np.asarray(box, float)
     if place.ndim != 2 or sides.shape != place.shape[1:]:
         raise InputError(
@@ -126,9 +132,4 @@ def _tree(position: ArrayLike, box: ArrayLike, reach: float) -> KDTree:
         )
     if not np.isfinite(place).all():
         raise InputError("This frame holds NaN or infinity. Leave it out.")
-    if not 0 < reach <= sides.min() / 2:
-        raise InputError(
-            f"The range must be above 0 and at most half of the box, {sides.min() / 2:g}; "
-            f"got {reach:g}."
-        )
     return KDTree(place % sides % sides, boxsize=sides)  # rounding can make the first equal a side

@@ -23,6 +23,12 @@ def shapes(tree: PyTree) -> dict[str, tuple[int, ...]]:
     return {path_name(path): np.shape(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def batch_size(tree: PyTree) -> int:
+    """The length of the leading axis that all leaves share; 0 if they share none."""
+    leading = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(tree)}
+    return leading.pop()[0] if len(leading) == 1 and () not in leading else 0
+
+
 def first_mismatch(one: Mapping[str, Any], other: Mapping[str, Any]) -> tuple[str, str, str] | None:
     """The first name whose arrays differ in shape or type, and what each side has under it."""
 
@@ -42,6 +48,11 @@ def is_float(leaf: Any) -> bool:
     return isinstance(leaf, float) or (
         hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
     )
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether `leaf` is a typed PRNG key."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def is_traced(*values: Any) -> bool:

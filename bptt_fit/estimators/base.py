@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import jax
-import numpy as np
 
 from bptt_fit import trees
 from bptt_fit.checks import MAX_STEPS, check_count
@@ -58,8 +57,7 @@ class Estimator:
 
     def _run(self, params: Params, md_state: State, *more: Any) -> Any:
         trees.check_params(params)
-        leading = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(md_state)}
-        if len(leading) != 1 or leading & {(), (0,)}:
+        if not trees.batch_size(md_state):
             raise ValueError(
                 "md_state must hold 1 or more replicas on the leading axis of every leaf, but has "
                 f"shapes {trees.shapes(md_state)}. Build it with "

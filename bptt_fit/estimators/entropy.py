@@ -28,15 +28,13 @@ def relative_entropy(frames: Any) -> "RelativeEntropy":
             `[frame, n, d]` will do, or a dict of fields such as `position` and `orientation`.
     """
     frames = np.asarray(frames) if isinstance(frames, list) else frames
-    leaves = jax.tree.leaves(frames)
-    leading = {np.shape(leaf)[:1] for leaf in leaves}
-    if len(leading) != 1 or leading & {(), (0,)}:
+    if not trees.batch_size(frames):
         raise ValueError(
             "frames must hold 1 or more frames on the leading axis of every array, but has shapes "
             f"{trees.shapes(frames)}."
         )
     with jax.ensure_compile_time_eval():
-        if not trees.is_traced(*leaves) and not trees.all_finite(frames):
+        if not trees.is_traced(*jax.tree.leaves(frames)) and not trees.all_finite(frames):
             raise ValueError("frames holds NaN or infinity. Leave those frames out.")
     return RelativeEntropy(frames)
 

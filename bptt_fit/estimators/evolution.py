@@ -141,11 +141,11 @@ def _keys(params: Params, md_state: State) -> jax.Array:
 
 
 def _is_key(leaf: jax.Array) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) or leaf.dtype == jnp.uint32
+    return trees.is_key(leaf) or leaf.dtype == jnp.uint32
 
 
 def _bits(leaf: jax.Array) -> jax.Array:
-    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if trees.is_key(leaf):
         leaf = jax.random.key_data(leaf)
     if leaf.dtype != jnp.uint32:
         leaf = jax.lax.bitcast_convert_type(leaf.real.astype(jnp.float32), jnp.uint32)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from bptt_fit.pipeline.step import reset
 from bptt_fit.types import Flags, State
 
 MAX_USES = 20
@@ -33,8 +34,7 @@ class Stored:
 
     def reset_empty(self) -> Self:
         """Reset `inner`, and spare the frames."""
-        reset = getattr(self.inner, "reset_empty", lambda: self.inner)
-        return replace(self, inner=reset())
+        return replace(self, inner=reset(self.inner))
 
 
 def effective_share(log_weights: jax.Array) -> jax.Array:

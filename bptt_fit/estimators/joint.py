@@ -17,6 +17,7 @@ from bptt_fit.estimators import rollout
 from bptt_fit.estimators.base import Estimator
 from bptt_fit.estimators.truncated import TruncatedBPTT
 from bptt_fit.pipeline.clipping import is_tame
+from bptt_fit.pipeline.step import reset
 from bptt_fit.types import Dynamics, Flags, Jackknife, Params, PyTree, Results, State
 
 
@@ -63,7 +64,6 @@ class _Apart:
     each: dict[str, Any]
 
     def reset_empty(self) -> "_Apart":
-        reset = lambda aux: aux.reset_empty() if hasattr(aux, "reset_empty") else aux
         return _Apart({name: reset(aux) for name, aux in self.each.items()})
 
 

@@ -121,15 +121,12 @@ class Simulator:
         return any(reads_first(conditions, jnp.zeros(()), params))
 
     def describe(self, params: Params) -> dict[str, Any]:
-        at_start, terms = (
-            self.schedule(params, jnp.zeros(())),
-            interactions.terms_of(self.interaction),
-        )
+        at_start = self.schedule(params, jnp.zeros(()))
+        terms = interactions.terms_of(self.interaction)
         found = tables.describe(terms, at_start, self.n, len(self.box))
-        eigvals = {path_name(p): x for p, x in jax.tree.leaves_with_path(at_start)}.get("eigvals")
-        if eigvals is not None and np.shape(eigvals) == (
-            len(self.box),
-        ):  # as in `canonicalize_eigvals`
+        leaves = {path_name(path): x for path, x in jax.tree.leaves_with_path(at_start)}
+        eigvals = leaves.get("eigvals", ())
+        if np.shape(eigvals) == (len(self.box),):  # as in `canonicalize_eigvals`
             found["semi_axes"] = 0.5 * np.sqrt(np.asarray(eigvals))
         constants = {
             "box": self.box,

@@ -93,8 +93,7 @@ def _probed(objective: Objective, params: Params, count: jax.Array) -> Params:
     """Of the examples' mean JᵀJ, in expectation: Jᵀs for random signs s."""
     assert objective.outputs is not None
     outputs, pull = jax.vjp(objective.outputs, params)
-    examples = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(outputs)}
-    if len(examples) != 1 or examples & {(), (0,)}:
+    if not (examples := trees.batch_size(outputs)):
         raise ValueError(
             "outputs(params) must hold the examples on the leading axis of every array, but has "
             f"shapes {trees.shapes(outputs)}."
@@ -103,7 +102,7 @@ def _probed(objective: Objective, params: Params, count: jax.Array) -> Params:
     key = jax.random.fold_in(jax.random.key(0), count)
     signs = jax.random.rademacher(key, (_PROBES, flat.size)).astype(flat.dtype)
     (pulled,) = jax.vmap(lambda sign: pull(unravel(sign)))(signs)
-    size = math.sqrt(_PROBES * examples.pop()[0])
+    size = math.sqrt(_PROBES * examples)
     return jax.tree.map(lambda row: trees.widen(row) / size, pulled)
 
 

@@ -84,6 +84,11 @@ def fit_bptt(
     )
 
 
+def reset(aux: Any) -> Any:
+    """`aux` as a step starts with it: after its `reset_empty`, if it has one."""
+    return aux.reset_empty() if hasattr(aux, "reset_empty") else aux
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Step:
     """The pure function that `fit_bptt` returns, with its parts as attributes."""
@@ -114,8 +119,7 @@ class Step:
 
     def _step(self, params: Params, opt_state: PyTree, packed: PyTree) -> tuple[Any, ...]:
         md_state, aux = unpack(packed)
-        if hasattr(aux, "reset_empty"):
-            aux = aux.reset_empty()
+        aux = reset(aux)
         start = pack((md_state, aux))  # a copy, in case the simulation changes aux in place
         results, aux = self.simulation(params, md_state, aux)
         averaging = self._averaging(params)

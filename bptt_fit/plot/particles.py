@@ -9,10 +9,9 @@ from matplotlib import colormaps
 from matplotlib.animation import FuncAnimation
 from matplotlib.axes import Axes
 from matplotlib.collections import EllipseCollection
-from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
-from bptt_fit.analysis import clusters, fit_sphere
+from bptt_fit.analysis import clusters, fit_sphere, periodic_tree
 from bptt_fit.errors import InputError
 from bptt_fit.exchange.frames import Frames, in_3d, of_run, quaternions
 from bptt_fit.plot.axes import or_new, require
@@ -135,7 +134,7 @@ def radial_distribution(
     used = np.arange(0 if source == "evaluation" else len(frames) // 2, len(frames))
     used = used[:: math.ceil(len(used) * n * min(n, _MOST_NEIGHBOURS) / _MOST_PAIRS)]
     for position, box in zip(_finite(frames)[used], frames.box[used].astype(float), strict=True):
-        tree = KDTree(position % box % box, boxsize=box)  # rounding can make the first equal box
+        tree = periodic_tree(position, box)
         counts += np.diff(tree.count_neighbors(tree, edges)) * box.prod() / n**2
     ax = or_new(ax)
     ax.plot(

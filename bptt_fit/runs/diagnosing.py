@@ -88,10 +88,7 @@ def diagnose(
 
     reference = None
     if against == "reweighting":
-        spacing = found.window if found else getattr(simulation, "steps_per_window", 10)
-        counts = {"windows": _FRAMES, "steps_per_window": spacing, "burn_in": simulation.burn_in}
-        other = with_simulation(built, reweighting(simulation.dynamics, simulation.loss, **counts))
-        grads = _Probe(other, draw).measure(carry.params).grads
+        grads = _Probe(_by_reweighting(built, found), draw).measure(carry.params).grads
         reference = _mean(grads @ direction)
     elif change.any() and loss_is_known(built) and np.isfinite(here.losses).all():
         above, below = (probe.measure(end).losses for end in ends)
@@ -99,18 +96,6 @@ def diagnose(
 
     replicas, or_more = replicas_needed(here.grads, here.noise, built.replicas)
     slope, curves = _along_itself(here.grads, direction), _curves(found, direction)
-    doubts: dict[str, Any] = {
-        "The scan runs for longer than an iteration and finds another slope, so the system has not "
-        "settled when the windows begin. Unless that is meant, lengthen burn_in.": (
-            found and _drifts(curves, found.window, slope)
-        ),
-        NO_PLATEAU.format(scan.LONG): found and found.too_short,
-        "No signal stands out from the noise, so the replicas are a lower bound. The parameters "
-        "may be at an optimum.": or_more,
-        "The gradient is zero: the loss gives no signal here, or bounds hold every parameter.": (
-            not here.grads.any()
-        ),
-    }
     return Diagnosis(
         steps_per_window=found.window if found else None,
         clipping=here.clipping,
@@ -118,7 +103,7 @@ def diagnose(
         slope=slope,
         reference=reference,
         against=against,
-        notes=(*here.reasons, *raised(doubts)),
+        notes=(*here.reasons, *_doubts(found, curves, slope, here, or_more)),
         **curves,
     )
 
@@ -166,6 +151,37 @@ class _Probe:
         clipping = float(f"{max(levels):.2g}") if levels and not tame else None
         noise = float(np.linalg.norm(grads.std(0, ddof=1)))
         return _Measured(grads, np.asarray(info.loss, float), noise, clipping, reasons)
+
+
+def _by_reweighting(experiment: Experiment, found: scan.Scan | None) -> Experiment:
+    """`experiment` with its gradient from frames that are a window apart."""
+    simulation = simulation_of(experiment)
+    spacing = found.window if found else getattr(simulation, "steps_per_window", 10)
+    counts = {"windows": _FRAMES, "steps_per_window": spacing, "burn_in": simulation.burn_in}
+    return with_simulation(experiment, reweighting(simulation.dynamics, simulation.loss, **counts))
+
+
+def _doubts(
+    found: scan.Scan | None,
+    curves: dict[str, np.ndarray],
+    slope: Slope,
+    here: _Measured,
+    or_more: bool,
+) -> list[str]:
+    """Why the recommendation may be wrong."""
+    doubts: dict[str, Any] = {
+        "The scan runs for longer than an iteration and finds another slope, so the system has not "
+        "settled when the windows begin. Unless that is meant, lengthen burn_in.": (
+            found and _drifts(curves, found.window, slope)
+        ),
+        NO_PLATEAU.format(scan.LONG): found and found.too_short,
+        "No signal stands out from the noise, so the replicas are a lower bound. The parameters "
+        "may be at an optimum.": or_more,
+        "The gradient is zero: the loss gives no signal here, or bounds hold every parameter.": (
+            not here.grads.any()
+        ),
+    }
+    return raised(doubts)
 
 
 def _ends(step: Step, params: Params, here: _Measured) -> list[Params]:

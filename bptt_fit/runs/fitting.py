@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,21 +19,12 @@ from bptt_fit.runs.experiment import Experiment, dynamics_of
 from bptt_fit.runs.iteration import start
 from bptt_fit.runs.plain import fingerprint
 from bptt_fit.runs.recorder import Recorder, stored_rows
+from bptt_fit.runs.request import Request
 from bptt_fit.runs.signals import Signals
 from bptt_fit.runs.trajectories import trajectory
 from bptt_fit.runs.watch import Watch, raised
 from bptt_fit.store import Run, load
 from bptt_fit.store.header import Header
-
-
-class Request(NamedTuple):
-    """What `train` was asked for, besides the run's identity. `until_converged` may stop sooner."""
-
-    stop: int
-    record: frozenset[str]
-    stride: int | None
-    quiet: bool
-    until_converged: bool = False
 
 
 def fit(

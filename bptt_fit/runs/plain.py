@@ -14,18 +14,13 @@ from bptt_fit.store import tree
 from bptt_fit.types import PyTree
 
 
-def _is_key(leaf: Any) -> bool:
-    """Whether `leaf` is a typed PRNG key."""
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def to_plain(node: PyTree, depth: int = 0) -> tree.Tree:
     """Dicts, lists and tuples of NumPy arrays, in JAX's leaf order. A key becomes its bits."""
     tree.check_depth(depth)
     if node is None:
         return None
     if jax.tree_util.all_leaves([node]):
-        return np.asarray(jax.random.key_data(node) if _is_key(node) else node)
+        return np.asarray(jax.random.key_data(node) if trees.is_key(node) else node)
     entries, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     values = [to_plain(child, depth + 1) for _, child in entries]
     if type(node) in (list, tuple):
@@ -40,7 +35,7 @@ def from_plain(plain: tree.Tree, like: PyTree) -> PyTree:
     arrays = (jnp.asarray(stored[path]) for path, _ in tree.leaves(expected))
 
     def restore(leaf: jax.Array) -> jax.Array:
-        if _is_key(leaf):
+        if trees.is_key(leaf):
             return jax.random.wrap_key_data(next(arrays), impl=jax.random.key_impl(leaf))
         return next(arrays)
 

@@ -6,22 +6,20 @@ import sys
 import uuid
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
-from dataclasses import fields, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh
 
-from bptt_fit.checks import MAX_STEPS, check_count
-from bptt_fit.errors import InputError
-from bptt_fit.runs import provenance, scripts
+from bptt_fit.checks import check_count
+from bptt_fit.runs import provenance, resuming, scripts
 from bptt_fit.runs.devices import Devices
 from bptt_fit.runs.experiment import Experiment
-from bptt_fit.runs.fitting import Request, fit
-from bptt_fit.runs.iteration import EXTRAS
+from bptt_fit.runs.fitting import fit
+from bptt_fit.runs.request import Request
 from bptt_fit.runs.settings import chosen, label, resolve
-from bptt_fit.runs.watch import MOST_ITERATIONS, Watch
 from bptt_fit.store import Run, load, summary
 from bptt_fit.store.files import sole_writer
 from bptt_fit.store.header import Header
@@ -73,17 +71,11 @@ def train(
         team, seed = devices.team, check_count("seed", seed)
         values = resolve(scripts.checked(experiment), settings or {})
         if out is None:
-            out = Path("runs", f"{default_stem(experiment, values)}_seed={seed}.h5")
+            out = Path("runs", file_name(default_stem(experiment, values), seed))
         built = scripts.build(experiment, values)
         devices.check_replicas(built.replicas)
         stop = built.iterations if iterations is None else iterations
-        request = Request(
-            MOST_ITERATIONS if stop is None else check_count("iterations", stop),
-            _extras(record),
-            None if trajectory is None else check_count("trajectory", trajectory, 1, MAX_STEPS),
-            quiet or not team.leads,
-            until_converged=stop is None,
-        )
+        request = Request.checked(stop, record, trajectory, quiet or not team.leads)
         asked = Header(
             path=Path(out).expanduser().absolute(),
             id=uuid.uuid4().hex,
@@ -92,40 +84,9 @@ def train(
             seed=seed,
             provenance=[provenance.describe(experiment)],
         )
-        say = (lambda text: None) if request.quiet else partial(print, file=sys.stderr)
-
-        # Looking needs no lock, so a finished run in a read-only folder is simply returned.
-        run, fitted = _stored(asked, request, allow_edits), False
-        idle = bool(run and _complete(run, request) and not part_path(run.path, run.id, 0).exists())
-        team.agree(_facts(asked, request) | {"whether the run is finished": idle})
-        if not (run and idle):
-            with sole_writer(asked.path) if team.leads else nullcontext():
-                team.see_alike(asked.path)
-                run = _stored(asked, request, allow_edits)
-                if fitted := not (run and _complete(run, request)):
-                    if run and run.iterations:
-                        say(f"Going on from iteration {run.iterations} of {out}")
-                    _go_on(built, asked, run if run and run.iterations else None, request, devices)
-                team.agree({"the stage": "the finished run"})
-                run = load(asked.path)
-                if team.leads:
-                    remove_parts(run)  # a writer may have been killed just before that
-        if fitted:
-            say(f"Saved {run.iterations} iterations in {out}")
-        else:
-            say(f"{out} is already finished, with {run.iterations} iterations")
-        if run.iterations:
-            say("\n  ".join([run.advice[str(run.read("verdict", -1))], *summary.parameters(run)]))
-
-        try:
-            if team.leads and built.figure and (fitted or not picture_path(run).exists()):
-                with sole_writer(run.path):
-                    draw = partial(built.figure, run)
-                    if save_picture(picture_path(run), f"run {run.id}", draw):
-                        say(f"Saved the picture in {Path(out).with_suffix('.png')}")
-        finally:
-            if not request.quiet and (text := (built.summary or summary.check)(run)):
-                print(text)
+        call = _Call(built, asked, request, devices, allow_edits, shown_path=out)
+        run, fitted = call.complete()
+        call.present(run, fitted)
         return run
 
 
@@ -134,70 +95,81 @@ def default_stem(experiment: Callable[..., Experiment], values: Mapping[str, Any
     return re.sub(r"[^\w.-]", "", provenance.name(experiment)) + label(chosen(experiment, values))
 
 
-def _extras(record: Collection[str]) -> frozenset[str]:
-    names = frozenset([record] if isinstance(record, str) else record)
-    if not names <= EXTRAS.keys():
-        raise InputError(f"record takes any of {list(EXTRAS)}; got {record!r}")
-    return names
+def file_name(stem: str, seed: int) -> str:
+    """Of a run that is given no path, or is a member of a sweep."""
+    return f"{stem}_seed={seed}.h5"
 
 
-def _facts(asked: Header, request: Request) -> dict[str, Any]:
-    """What every process of a fit must have been asked for."""
-    return {
-        "the seed": asked.seed,
-        "the settings": asked.settings,
-        "the iterations": None if request.until_converged else request.stop,
-        "what they record": [sorted(request.record), request.stride],
-    }
+@dataclass(frozen=True)
+class _Call:
+    """One call of `train`, with its arguments checked."""
 
+    experiment: Experiment
+    asked: Header
+    request: Request
+    devices: Devices
+    allow_edits: bool
+    shown_path: str | os.PathLike[str]
 
-def _stored(asked: Header, request: Request, allow_edits: bool) -> Run | None:
-    """The run at `asked.path`, if it holds anything to keep."""
-    if not os.path.exists(asked.path):  # noqa: PTH110 (Path.exists raises on a name too long)
-        return None
-    stored = load(asked.path)
-    if not stored.iterations and stored.status != "finished":
-        return None
-    provenance.require_same(stored, asked)
-    if not allow_edits:
-        provenance.require_unedited(stored, asked)
-    if lacking := sorted(request.record - _recorded(stored)):
-        raise InputError(
-            f"{stored.path} was made without its {' and '.join(lacking)}, and they cannot be added "
-            "to past iterations. Leave them out, or choose another path (--out)"
-        )
-    return stored
+    def complete(self) -> tuple[Run, bool]:
+        """The finished run, and whether it had to be fitted."""
+        team, path = self.devices.team, self.asked.path
+        # Looking needs no lock, so a finished run in a read-only folder is simply returned.
+        run, done = self._look()
+        idle = bool(run and done and not part_path(run.path, run.id, 0).exists())
+        team.agree(self._facts() | {"whether the run is finished": idle})
+        if run and idle:
+            return run, False
+        with sole_writer(path) if team.leads else nullcontext():
+            team.see_alike(path)
+            run, done = self._look()
+            if not done:
+                self._fit(run if run and run.iterations else None)
+            team.agree({"the stage": "the finished run"})
+            run = load(path)
+            if team.leads:
+                remove_parts(run)  # a writer may have been killed just before that
+        return run, not done
 
+    def present(self, run: Run, fitted: bool) -> None:
+        """Say how the run ended, draw its picture, and print its summary."""
+        out, figure = self.shown_path, self.experiment.figure
+        if fitted:
+            self._say(f"Saved {run.iterations} iterations in {out}")
+        else:
+            self._say(f"{out} is already finished, with {run.iterations} iterations")
+        if run.iterations:
+            advice = run.advice[str(run.read("verdict", -1))]
+            self._say("\n  ".join([advice, *summary.parameters(run)]))
+        try:
+            if self.devices.team.leads and figure and (fitted or not picture_path(run).exists()):
+                with sole_writer(run.path):
+                    if save_picture(picture_path(run), f"run {run.id}", partial(figure, run)):
+                        self._say(f"Saved the picture in {Path(out).with_suffix('.png')}")
+        finally:
+            if not self.request.quiet and (text := (self.experiment.summary or summary.check)(run)):
+                print(text)
 
-def _recorded(run: Run) -> frozenset[str]:
-    return frozenset(extra for extra, name in EXTRAS.items() if name in run.history)
+    def _look(self) -> tuple[Run | None, bool]:
+        run = resuming.stored_run(self.asked, self.request, self.allow_edits)
+        return run, bool(run and resuming.is_complete(run, self.request))
 
+    def _fit(self, stored: Run | None) -> None:
+        if stored:
+            self._say(f"Going on from iteration {stored.iterations} of {self.shown_path}")
+        header, request = resuming.going_on(self.asked, stored, self.request, self.devices)
+        fit(self.experiment, header, stored, request, self.devices)
 
-def _stride(run: Run) -> int | None:
-    stride: int | None = run.provenance[-1]["trajectory"]
-    return stride
+    def _facts(self) -> dict[str, Any]:
+        """What every process of a fit must have been asked for."""
+        request = self.request
+        return {
+            "the seed": self.asked.seed,
+            "the settings": self.asked.settings,
+            "the iterations": None if request.until_converged else request.stop,
+            "what they record": [sorted(request.record), request.stride],
+        }
 
-
-def _complete(run: Run, request: Request) -> bool:
-    reached = run.iterations >= request.stop or (request.until_converged and Watch(run).converged)
-    return run.status == "finished" and reached and request.stride in (None, _stride(run))
-
-
-def _go_on(
-    experiment: Experiment, asked: Header, stored: Run | None, request: Request, devices: Devices
-) -> None:
-    """Fit, with this process added to the provenance. A run keeps recording what it did."""
-    header = replace(asked, provenance=[])
-    if stored:
-        header = Header(**{field.name: getattr(stored, field.name) for field in fields(Header)})
-        request = request._replace(
-            record=_recorded(stored), stride=request.stride or _stride(stored)
-        )
-    entry = asked.provenance[0] | {
-        "first_iteration": header.iterations,
-        "trajectory": request.stride,
-        "devices": devices.count,
-        "processes": devices.team.size,
-    }
-    header = replace(header, provenance=[*header.provenance, entry])
-    fit(experiment, header, stored, request, devices)
+    def _say(self, text: str) -> None:
+        if not self.request.quiet:
+            print(text, file=sys.stderr)

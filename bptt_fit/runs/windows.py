@@ -1,6 +1,6 @@
-"""`steps_per_window="auto"`: when to scan, and when to change the window."""
+"""Each iteration's window: as given, or for `steps_per_window="auto"` from scans."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from bptt_fit.pipeline.bounds import frozen_entries
 from bptt_fit.runs.carry import Carry
 from bptt_fit.runs.devices import Devices
 from bptt_fit.runs.experiment import Experiment, simulation_of, with_simulation
-from bptt_fit.runs.iteration import Supplier
+from bptt_fit.runs.iteration import Stream, Supplier, stream_key
 from bptt_fit.types import Params, Results, State
 
 NO_PLATEAU = (
@@ -59,36 +59,76 @@ def with_window(experiment: Experiment, steps: int) -> Experiment:
     return with_simulation(experiment, simulation_of(experiment).replace(steps_per_window=steps))
 
 
-class AutomaticWindow:
-    """Chooses each iteration's window from the rows so far, so a resumed run gets the same.
+def window_of(experiment: Experiment, seed: int, supply: Supplier, devices: Devices) -> "Window":
+    """What keeps the window through a fit of `experiment`."""
+    simulation = simulation_of(experiment)
+    steps = getattr(simulation, "steps_per_window", None) if scan.has_windows(simulation) else None
+    if steps == "auto":
+        return AutomaticWindow(Scanner(experiment, devices), supply, stream_key(seed, Stream.SCAN))
+    return Window(None if steps is None else int(steps))
+
+
+class Window:
+    """A window that stays as the experiment gave it.
 
     Attributes:
-        steps: the window of the last row.
-        doubts: sentences about the last scan.
+        steps: its length; None for an estimator that does not truncate.
+        doubts: sentences about how it was chosen.
     """
 
-    def __init__(self, scanner: Scanner, supply: Supplier, key: jax.Array) -> None:
-        self._scanner, self._supply, self._key = scanner, supply, key
-        self._index = self._scanned_at = 0
-        self._scanned_params: list[np.ndarray] = []
-        self._exploding = False
-        self.steps: int | None = None
-        self.doubts: list[str] = []
+    def __init__(self, steps: int | None) -> None:
+        self.steps = steps
+        self.doubts: Sequence[str] = ()
 
-    def choose(self, carry: Carry) -> dict[str, Any]:
-        """The next iteration's window, and whether a scan chose it, as entries of its row."""
-        steps = self.steps
-        if scanned := steps is None or self._is_due(carry):
-            found = self._scanner(carry.params, [self._supply(carry, self._key, self._index)])
-            self.doubts = [NO_PLATEAU.format(scan.LONG)] * bool(found.too_short)
-            # Two scans of one system often differ by a rung.
-            if steps is None or self._exploding or not steps / 2 <= found.window <= 2 * steps:
-                steps = found.window
-        return {"steps_per_window": np.int64(steps or 0), "scanned": np.bool_(scanned)}
+    def choose(self, carry: Carry) -> None:
+        """Settle `steps` for the next iteration. Until `note`, a second call changes nothing."""
+
+    def applied(self, experiment: Experiment) -> Experiment:
+        """`experiment` with this window."""
+        return experiment
+
+    def entries(self) -> dict[str, Any]:
+        """What an iteration's row says of its window."""
+        return {} if self.steps is None else {"steps_per_window": np.int64(self.steps)}
 
     def note(self, row: Mapping[str, Any]) -> None:
         """Take in a finished iteration."""
+
+
+class AutomaticWindow(Window):
+    """Chooses each iteration's window from the rows so far, so a resumed run gets the same.
+
+    `steps` is None until the first `choose` or `note`.
+    """
+
+    def __init__(self, scanner: Scanner, supply: Supplier, key: jax.Array) -> None:
+        super().__init__(None)
+        self._scanner, self._supply, self._key = scanner, supply, key
+        self._index = self._scanned_at = 0
+        self._scanned_params: list[np.ndarray] = []
+        self._exploding = self._just_scanned = False
+
+    def choose(self, carry: Carry) -> None:
+        steps = self.steps
+        if self._just_scanned or not (steps is None or self._is_due(carry)):
+            return
+        found = self._scanner(carry.params, [self._supply(carry, self._key, self._index)])
+        self._just_scanned = True
+        self.doubts = [NO_PLATEAU.format(scan.LONG)] * bool(found.too_short)
+        # Two scans of one system often differ by a rung.
+        if steps is None or self._exploding or not steps / 2 <= found.window <= 2 * steps:
+            self.steps = found.window
+
+    def applied(self, experiment: Experiment) -> Experiment:
+        assert self.steps is not None
+        return with_window(experiment, self.steps)
+
+    def entries(self) -> dict[str, Any]:
+        return super().entries() | {"scanned": np.bool_(self._just_scanned)}
+
+    def note(self, row: Mapping[str, Any]) -> None:
         self.steps, self._exploding = int(row["steps_per_window"]), row["verdict"] == "too long"
+        self._just_scanned = False
         if row["scanned"]:
             self._scanned_at = self._index
             self._scanned_params = [flatten(leaf) for leaf in jax.tree.leaves(row["params"])]

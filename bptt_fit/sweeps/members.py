@@ -11,8 +11,8 @@ import jax
 
 from bptt_fit.checks import check_count
 from bptt_fit.errors import InputError, StorageError
-from bptt_fit.runs import provenance, settings, training
-from bptt_fit.runs.fitting import Request
+from bptt_fit.runs import provenance, resuming, settings, training
+from bptt_fit.runs.request import Request
 from bptt_fit.runs.source import Packed
 from bptt_fit.store import Run, load
 from bptt_fit.store.folder import run_files
@@ -62,7 +62,7 @@ def at(
         raise InputError(f"setting {both[0]!r} is both varied and fixed: give it in one place")
     values = settings.resolve(experiment, {**fixed, **point})
     stem, name = training.default_stem(experiment, values), provenance.name(experiment)
-    return [Member(folder / f"{stem}_seed={seed}.h5", name, values, seed) for seed in seeds]
+    return [Member(folder / training.file_name(stem, seed), name, values, seed) for seed in seeds]
 
 
 def checked_seeds(seeds: Iterable[int]) -> list[int]:
@@ -100,7 +100,7 @@ def is_done(member: Member, order: Order) -> bool:
     """Whether `train` would return the member untouched. What it would refuse is refused now."""
     request = Request(order.iterations or 0, frozenset(order.record), order.trajectory, quiet=True)
     try:
-        run = training._stored(Header(id="", **vars(member)), request, allow_edits=True)
+        run = resuming.stored_run(Header(id="", **vars(member)), request, allow_edits=True)
     except (FileNotFoundError, StorageError):  # a damaged file fails its own member alone
         return False
     if run is None:
@@ -115,7 +115,7 @@ def is_done(member: Member, order: Order) -> bool:
         if order.allow_edits or not note or note.request.get("iterations", 0) is not None:
             return False
         request = request._replace(stop=run.iterations)
-    return training._complete(run, request)
+    return resuming.is_complete(run, request)
 
 
 def _kept(path: Path) -> Run | None:
@@ -124,7 +124,7 @@ def _kept(path: Path) -> Run | None:
         run = load(path)
     except (FileNotFoundError, StorageError):
         return None
-    return run if run.iterations or run.status == "finished" else None
+    return run if resuming.is_worth_keeping(run) else None
 
 
 def _listed(name: str, values: Any, kind: str = "a list of values") -> list[Any]:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bptt_fit.checks import MAX_STEPS, check_count
 from bptt_fit.errors import BusyError, InputError
 from bptt_fit.runs import Experiment, provenance, scripts, training
+from bptt_fit.runs.request import Request
 from bptt_fit.runs.source import Packed
 from bptt_fit.store.files import sole_writer
 from bptt_fit.store.folder import Sweep, listing, tally
@@ -121,9 +121,6 @@ def checked_order(
     iterations: int | None, record: Collection[str], trajectory: int | None, allow_edits: bool
 ) -> Order:
     """Refuse now what `train` would refuse for every member."""
-    return Order(
-        None if iterations is None else check_count("iterations", iterations),
-        sorted(training._extras(record)),
-        None if trajectory is None else check_count("trajectory", trajectory, 1, MAX_STEPS),
-        bool(allow_edits),
-    )
+    request = Request.checked(iterations, record, trajectory, quiet=True)
+    stop = None if request.until_converged else request.stop
+    return Order(stop, sorted(request.record), request.stride, bool(allow_edits))
