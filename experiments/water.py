@@ -68,6 +68,7 @@ def experiment(target: str | None = None, replicas: int = 8) -> bf.Experiment:
         rule.init,
         dynamics.init,
         replicas=replicas,
+        iterations=40,  # the gradient is noise after 15, and the rest average that out
         persistent=True,
         warm_up=1000,
         evaluate=evaluate,
