@@ -11,7 +11,7 @@ import jax
 
 from bptt_fit.checks import check_count
 from bptt_fit.errors import InputError, StorageError
-from bptt_fit.runs import provenance, resuming, settings, training
+from bptt_fit.runs import provenance, resuming, scripts, settings, training
 from bptt_fit.runs.request import Request
 from bptt_fit.runs.source import Packed
 from bptt_fit.store import Run, load
@@ -86,10 +86,12 @@ def require_current(packed: Packed, folder: Path) -> None:
     Runs outside this sweep's grid count too, since they are in the folder's table.
     """
     name, x64 = provenance.name(packed), jax.config.read("jax_enable_x64")
+    code = getattr(scripts.unwrapped(packed), "__code__", None)
+    sets_its_own = code and "jax_enable_x64" in code.co_consts  # once a worker calls it
     for run in filter(None, map(_kept, run_files(folder))):
         if run.experiment == name:
             provenance.require_unedited(run, replace(run, provenance=[{"code": packed.code}]))
-            if run.provenance[-1]["x64"] != x64:
+            if run.provenance[-1]["x64"] != x64 and not sets_its_own:
                 raise InputError(
                     f"{run.path} was made with jax_enable_x64={not x64}, and it is {x64} now: "
                     "change it back, or choose another folder (--out)"

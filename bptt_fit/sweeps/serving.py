@@ -33,7 +33,7 @@ def serve(parcel: Path, connection: Connection) -> NoReturn:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # so that `train` takes it, and commits
-    experiment, idle_since = None, time.monotonic()
+    content, idle_since = b"", time.monotonic()
     while parcel.exists() and time.monotonic() - idle_since < _MOST_IDLE:
         if not connection.poll(1.0):
             continue
@@ -41,9 +41,9 @@ def serve(parcel: Path, connection: Connection) -> NoReturn:
         cause, busy = "", False
         with _logged(job.member.log_path), _collected() as raised:
             try:
-                experiment = experiment or _set_up(job)
+                content = content or _set_up(job)
                 connection.send(STARTED)
-                _train(experiment, job)
+                _train(_fresh(content, job), job)
             except BusyError:
                 busy = True
             except (Exception, SystemExit) as error:
@@ -59,21 +59,28 @@ def serve(parcel: Path, connection: Connection) -> NoReturn:
     os._exit(0)
 
 
-def _set_up(job: Job) -> Any:
+def _set_up(job: Job) -> bytes:
+    """The parcel's content, with all that it needs imported."""
     quiet_cache()
+    content = job.parcel.read_bytes()
+    if hashlib.sha256(content).hexdigest() != job.digest:
+        raise Error(f"{job.parcel} has been changed since the sweep wrote it: run the sweep again")
+    _fresh(content, job)
+    gc.freeze()  # or each collection would walk through all of JAX
+    return content
+
+
+def _fresh(content: bytes, job: Job) -> Any:
+    """The experiment as the sweep had it, whatever an earlier member did to its globals."""
     import jax
 
     from bptt_fit.sweeps.shipping import unpack
 
-    content = job.parcel.read_bytes()
-    if hashlib.sha256(content).hexdigest() != job.digest:
-        raise Error(f"{job.parcel} has been changed since the sweep wrote it: run the sweep again")
     if Path(job.directory).is_dir():
         os.chdir(job.directory)
     experiment = unpack(content)
     if keep_compiled_code():  # members compile the same programs, so even quick ones are worth it
         jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_CACHING)
-    gc.freeze()  # or each collection would walk through all of JAX
     return experiment
 
 

@@ -7,9 +7,11 @@ import importlib
 import inspect
 import io
 import pickle
+import random
 import site
 import sys
 import sysconfig
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -18,6 +20,7 @@ from typing import Any
 
 import cloudpickle
 import jax
+import numpy as np
 from jax import tree_util
 
 from bptt_fit.errors import InputError
@@ -28,14 +31,16 @@ MAX_BYTES = 2**28
 
 _REGISTRY: Any = tree_util.default_registry
 _CACHED = type(functools.cache(len))
+_DECLARED: dict[uuid.UUID, type] = {}  # JAX never lets go of a class, so each is made once
 
 
 def pack(experiment: Packed) -> bytes:
     """Two pickles: what a worker must set up first, and then the experiment."""
     plain = bool | int | float | str | enum.Enum  # where nothing is set, the worker's choice stays
     config = {name: x for name, x in jax.config.values.items() if isinstance(x, plain)}
-    stream = io.BytesIO()
-    pickle.dump({"config": config, "path": [str(Path(x).absolute()) for x in sys.path]}, stream)
+    path = [str(Path(entry).absolute()) for entry in sys.path]
+    states = random.getstate(), np.random.get_state()  # noqa: NPY002 (a script may seed it)
+    pickle.dump({"config": config, "path": path, "states": states}, stream := io.BytesIO())
     with ExitStack() as stack:
         for module in _own_modules(experiment):
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
@@ -57,7 +62,7 @@ def pack(experiment: Packed) -> bytes:
 
 
 def unpack(content: bytes) -> Packed:
-    """The experiment, with this process given the sender's JAX configuration."""
+    """A new copy of the experiment, under the sender's JAX configuration and random states."""
     setup = pickle.load(stream := io.BytesIO(content))
     sys.path += [entry for entry in setup["path"] if entry not in sys.path]
     here = jax.config.values
@@ -65,6 +70,8 @@ def unpack(content: bytes) -> Packed:
         if here.get(name, value) != value:
             jax.config.update(name, value)
     experiment: Packed = pickle.load(stream)
+    random.setstate(setup["states"][0])
+    np.random.set_state(setup["states"][1])  # noqa: NPY002
     return experiment
 
 
@@ -104,7 +111,8 @@ class _Pickler(cloudpickle.Pickler):
             return reduced
         if type(obj).__module__.startswith("equinox.") and dataclasses.is_dataclass(obj):
             metadata = {field.name: dict(field.metadata) for field in dataclasses.fields(obj)}
-            return _declared, (type(obj), obj.__name__, obj.__bases__, metadata), *reduced[2:]
+            parts = uuid.uuid4(), type(obj), obj.__name__, obj.__bases__, metadata
+            return _declared, parts, *reduced[2:]
         if register := _registration(obj):
             return _registered, (register, *reduced[:2]), *reduced[2:]
         if obj.__module__ == "__main__" or obj.__module__.startswith(scripts.PREFIX):
@@ -149,10 +157,13 @@ def _registered(register: Callable[[type], Any], make: Callable[..., type], part
     return cls
 
 
-def _declared(metaclass: type, name: str, bases: Any, metadata: dict[str, Any]) -> Any:
+def _declared(tag: uuid.UUID, metaclass: type, name: str, bases: Any, metadata: Any) -> type:
     """An Equinox module is registered as it is created, so it needs its fields from the start."""
-    fields = {key: dataclasses.field(metadata=x, kw_only=True) for key, x in metadata.items()}
-    return metaclass(name, bases, fields | {"__annotations__": dict.fromkeys(fields, object)})
+    if tag not in _DECLARED:
+        fields = {key: dataclasses.field(metadata=x, kw_only=True) for key, x in metadata.items()}
+        annotations = dict.fromkeys(fields, object)
+        _DECLARED[tag] = metaclass(name, bases, fields | {"__annotations__": annotations})
+    return _DECLARED[tag]
 
 
 def _located(file: str, make: Callable[..., CodeType], parts: Any) -> CodeType:

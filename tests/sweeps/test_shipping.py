@@ -31,11 +31,11 @@ def pull(x, target):
 SCRIPT = """
 from __future__ import annotations
 
-import dataclasses, functools, pathlib
+import dataclasses, functools, pathlib, random
 from types import SimpleNamespace
 from typing import Literal, NamedTuple
 
-import equinox, jax, optax
+import equinox, jax, numpy as np, optax
 import bptt_fit as bf
 import beside
 
@@ -72,8 +72,14 @@ class Params:
 def rate():
     return 0.3
 
+random.seed(0)
+np.random.seed(0)
+rng = np.random.default_rng(0)
+
 def experiment(target: float | Literal["far"] = 2):
-    if target == "far":
+    start = random.random() + np.random.normal() + rng.normal()
+    if target == "far":  # which runs first, and must leave no trace on the next member
+        jax.config.update("jax_enable_x64", False)
         raise ValueError("too far")
     if pathlib.Path("edit me").exists():
         pathlib.Path("edit me").unlink()
@@ -83,7 +89,8 @@ def experiment(target: float | Literal["far"] = 2):
         error = (beside.pull(params.x, target) + noise)[:, None]
         return SimpleNamespace(grad=jax.tree.map(lambda _: error, params), loss=error**2), aux
 
-    optimizer, params = optax.sgd(rate()), Params(0.0, Pair(Layer(2), Box(1.0), beside.Scale(2.0)))
+    optimizer = optax.sgd(rate())
+    params = Params(start, Pair(Layer(2), Box(1.0), beside.Scale(2.0)))
     return bf.Experiment(
         bf.fit_bptt(simulation, optimizer.update), params, optimizer.init,
         lambda key, params: jax.random.uniform(key), replicas=2,
@@ -111,6 +118,14 @@ def test_a_script_goes_as_it_was_with_its_classes_and_float64(x64, no_cache, for
     assert run["params/x"].dtype == "float64" and run.provenance[0]["script"] == SCRIPT
     Path("script.py").write_text(SCRIPT)
     assert_as_alone(run, scripts.find("script.py"))
+
+
+def test_a_class_is_made_once_for_all_members(forget):
+    Path("beside.py").write_text(NEIGHBOUR)
+    Path("script.py").write_text(SCRIPT)
+    content = pack(Packed(scripts.find("script.py")))
+    first, second = (unpack(content).__wrapped__.__globals__ for _ in range(2))
+    assert first["Layer"] is second["Layer"] and first["rng"] is not second["rng"]
 
 
 def test_what_cannot_be_sent_is_refused_with_the_cure():
