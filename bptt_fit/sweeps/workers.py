@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
@@ -75,6 +76,7 @@ class Worker:
     def log_stack(self) -> None:
         """Have it write down where it is."""
         self._process.send_signal(signal.SIGUSR1)
+        time.sleep(0.3)  # or the signal that stops it may be handled first
 
     def stop(self) -> int:
         """End it and whatever it started, and return its exit status."""
