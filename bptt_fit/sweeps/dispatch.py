@@ -34,7 +34,7 @@ _TICK = 0.5  # seconds
 
 def at_once(count: int | None, executor: Any) -> int:
     """How many members are handed out at a time, given the user's `workers`."""
-    if executors.checked(executor) is None and count is None:
+    if executors.has_no_queue(executors.checked(executor)) and count is None:
         return hardware.capacity()
     return MAX_AT_ONCE if count is None else check_count("workers", count, 1, MAX_AT_ONCE)
 
@@ -72,7 +72,7 @@ class Dispatcher:
         while self._waiting or self._elsewhere or self._sent:
             while self._waiting and len(self._sent) < self._most:
                 job = self._waiting.popleft()
-                self._sent[self._executor.submit(job)] = job
+                self._sent[self._submit(job)] = job
             if not self._sent:
                 time.sleep(_TICK)
             ended, _ = futures.wait(self._sent, _TICK, futures.FIRST_COMPLETED)
@@ -84,12 +84,24 @@ class Dispatcher:
                     yield row
             self._progress.refresh([job.member for job in [*self._sent.values(), *self._elsewhere]])
 
+    def _submit(self, job: Job) -> futures.Future[bool]:
+        settled: futures.Future[bool] = futures.Future()
+        try:
+            if not job.answered:
+                return self._executor.submit(job)
+            settled.set_result(True)  # it need not queue on a cluster to find that out
+        except Exception as error:  # such as a broken pool, or a client without its scheduler
+            settled.set_exception(error)
+        return settled
+
     def _outcome(self, job: Job, future: futures.Future[bool]) -> Row | None:
         try:
             if future.result():
                 return read_row(job.member)
         except Exception as error:
-            cause = f"its job was lost ({type(error).__name__}: {_gist(error)})"
+            if job.answered:  # only the reply was lost
+                return read_row(job.member)
+            cause = f"its job was lost ({_gist(error)})"
             try:
                 amend(job.member, cause=cause, request={})
                 return replace(read_row(job.member), status="failed", cause=cause)
@@ -149,5 +161,5 @@ def _is_free(member: Member) -> bool:
 
 def _gist(error: Exception) -> str:
     """submitit's messages hold whole logs."""
-    text = " ".join(str(error).split())
+    text = " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")
     return text if len(text) <= 600 else f"{text[:200]} … {text[-400:]}"

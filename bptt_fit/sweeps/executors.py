@@ -22,6 +22,12 @@ def checked(executor: Any) -> Any:
     return executor
 
 
+def has_no_queue(executor: Any) -> bool:
+    """Whether it starts on this machine all that it is given, as submitit does without SLURM."""
+    chosen = getattr(executor, "cluster", None)  # by submitit's AutoExecutor
+    return executor is None or chosen == "local" or type(executor).__name__ == "LocalExecutor"
+
+
 @contextmanager
 def opened(executor: Any, workers: int) -> Iterator[Executor]:
     """What the user gave, as an `Executor`. It is left open, since it is the user's."""

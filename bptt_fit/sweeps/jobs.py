@@ -79,10 +79,13 @@ class Job:
                 claim.enter_context(sole_writer(self.member.note_path))
             except BusyError:
                 return False
-            note = _note(self.member)
-            if note.ended and note.attempt != self.seen and note.request == self._request:
-                return True
-            return self._attempt(note)
+            return self.answered or self._attempt(_note(self.member))
+
+    @property
+    def answered(self) -> bool:
+        """Whether an attempt at just this has come to its end since the sweep began."""
+        note = _note(self.member)
+        return note.ended and note.attempt != self.seen and note.request == self._request
 
     @property
     def _request(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import pytest
 import submitit  # it closes the log handlers' streams, so it must come before any test's capture
 
 import bptt_fit as bf
+from bptt_fit.sweeps import dispatch, hardware
 from tests.sweeps.common import assert_as_alone, checks, launch, waiting
 from tests.sweeps.walk import experiment
 
@@ -81,6 +82,11 @@ def test_submitit_requeues_a_preempted_member():
     assert "this job is preempted" in job.stderr() and "Requeued job" in job.stdout()
     assert [entry["first_iteration"] for entry in run.provenance] == [0, 8]
     assert_as_alone(run, experiment)
+
+
+def test_submitit_without_slurm_does_not_start_every_member_at_once():
+    for executor in (submitit.LocalExecutor("logs"), submitit.AutoExecutor("logs", "local")):
+        assert dispatch.at_once(None, executor) == hardware.capacity()
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from contextlib import chdir
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import pytest
 
 import bptt_fit as bf
@@ -110,6 +111,24 @@ def test_a_lost_job_is_recorded():
     assert "its job was lost" in bf.load("scan").table().cause[0]
 
 
+def test_an_executor_that_takes_no_more_jobs_fails_the_members_and_not_the_sweep():
+    (executor := ThreadPoolExecutor(1)).shutdown()
+    with pytest.warns(SweepWarning, match="cannot schedule new futures"):
+        bf.sweep(experiment, 8, "scan", executor=executor, quiet=True)
+
+
+def test_a_member_whose_reply_is_lost_is_finished(scan):
+    class Forgetful(Counting):
+        def submit(self, job):
+            Path("aside.h5").rename(job.member.path)
+            jobs.amend(job.member, attempt="another", request=job._request)
+            return super().submit(job)
+
+    (scan / "walk_target=1.0_seed=0.h5").rename("aside.h5")
+    runs = bf.sweep(experiment, 8, scan, grid=[{"target": 1}], executor=Forgetful(), quiet=True)
+    assert list(runs.table().status) == ["finished"]
+
+
 def test_an_edit_is_refused_even_for_runs_outside_the_grid(scan):
     Path("walk.py").write_text(WALK.read_text().replace("0.01 * noise", "0.02 * noise"))
     edited = {"function": scripts.find("walk.py"), "grid": {"target": [5]}}
@@ -121,6 +140,16 @@ def test_an_edit_is_refused_even_for_runs_outside_the_grid(scan):
 def test_another_precision_is_refused(scan, x64):
     with pytest.raises(ValueError, match="jax_enable_x64=False"):
         handed_out(8, scan)
+
+
+def test_an_experiment_may_choose_its_own_precision(x64):
+    def double():
+        jax.config.update("jax_enable_x64", True)
+        return experiment()
+
+    bf.train(double, 0, "scan/any.h5", quiet=True)
+    jax.config.update("jax_enable_x64", False)
+    bf.sweep(double, 0, "scan", dry_run=True)
 
 
 def test_what_cannot_be_added_to_a_run_is_refused(scan):
