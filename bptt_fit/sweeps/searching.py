@@ -80,7 +80,9 @@ def search(
     if not callable(space):
         raise TypeError(f"space must be a function of a trial, not {type(space).__name__}")
     orders = [checked_order(stop, (), None, allow_edits) for stop in _stops(iterations, rungs)]
-    most = dispatch.at_once(_ON_A_CLUSTER if executor and workers is None else workers, executor)
+    most = dispatch.at_once(workers, executor)
+    if executor and workers is None:
+        most = min(most, _ON_A_CLUSTER)
     limit = dispatch.checked_limit(time_limit)
     if not allow_edits:
         members.require_current(packed, folder)
@@ -100,8 +102,8 @@ def search(
                 dispatch.dispatching(packed, folder, executor, most, limit, bar) as dispatcher,
             ):
                 plan = lambda trial: members.at(packed, folder, space(trial), seeds, fixed)
-                race = _Race(study, plan, orders, result, dispatcher, bar)
-                race.run(trials - done, math.ceil(most / len(seeds)))
+                race = _Race(study, plan, orders, result, dispatcher, bar, trials - done)
+                race.run(math.ceil(most / len(seeds)))
     finally:
         optuna.logging.set_verbosity(verbosity)
     progress.warn(rows := list(race.rows.values()), rows)
@@ -130,15 +132,16 @@ class _Race:
     result: str
     dispatcher: dispatch.Dispatcher
     bar: progress.Progress
+    left: int  # trials that are still to start
     entrants: dict[Path, _Entrant] = field(default_factory=dict)
     rows: dict[Path, Row] = field(default_factory=dict)
     running: int = 0
 
-    def run(self, count: int, at_once: int) -> None:
+    def run(self, at_once: int) -> None:
         ended = iter(self.dispatcher)
-        while count > 0 or self.running:
-            if count > 0 and self.running < at_once:
-                count -= 1
+        while self.left > 0 or self.running:
+            if self.left > 0 and self.running < at_once:
+                self.left -= 1
                 self._enter(self.study.ask())
                 continue
             row = next(ended)
@@ -204,7 +207,12 @@ class _Race:
         from optuna.trial import TrialState
 
         for trial in entrant.trials:
-            self.study.tell(trial, score, TrialState[state])
+            # A sampler that has run out calls `stop`, which raises outside Optuna's own loop.
+            self.study.stop = lambda: setattr(self, "left", 0)
+            try:
+                self.study.tell(trial, score, TrialState[state])
+            finally:
+                del self.study.stop
             self.running -= 1
             self.bar.count(state == "FAIL")
         for member in entrant.members:
@@ -239,13 +247,13 @@ def _study(journal: Path, terms: dict[str, Any], sampler: Any, pruner: Any) -> t
         optuna.delete_study(study_name="search", storage=storage)
         study = make()
     study.set_user_attr("terms", terms)
-    # A seed that stayed the same would propose the first trials again.
-    study.sampler = sampler or optuna.samplers.TPESampler(seed=len(study.trials))
-    study.pruner = pruner or optuna.pruners.MedianPruner(n_startup_trials=_NEVER_PRUNED)
     for trial in study.get_trials(states=(TrialState.RUNNING,)):  # the search was stopped
         study.tell(trial.number, state=TrialState.FAIL)
         planned = trial.params if "files" in trial.user_attrs else {}
         study.enqueue_trial(planned, user_attrs={"resumes": trial.number})
+    # A seed that stayed the same would propose the first trials again.
+    study.sampler = sampler or optuna.samplers.TPESampler(seed=len(study.trials))
+    study.pruner = pruner or optuna.pruners.MedianPruner(n_startup_trials=_NEVER_PRUNED)
     return study, sum(trial.state.is_finished() for trial in _counted(study))
 
 

@@ -39,6 +39,11 @@ def test_trials_are_judged_and_pruned_by_the_check_and_not_the_loss():
         bf.search(experiment, 8, "scan", maximize=True, **options)
     assert_as_alone(runs[1], experiment)
 
+    Path("scan/.sweep/study").unlink()  # the runs serve a new search, which ends with its grid
+    options["space"] = lambda trial: {"target": trial.suggest_float("target", 1, 2)}
+    sampler = optuna.samplers.GridSampler({"target": [1.0, 1.5]})
+    assert len(bf.search(experiment, 8, "scan", sampler=sampler, **options).trials) == 2
+
 
 @pytest.mark.parametrize(
     ("options", "message"),
