@@ -1,5 +1,7 @@
 """Checks on arguments that every layer needs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -15,3 +17,15 @@ def check_count(name: str, value: Any, least: int = 0, most: int = MAX_COUNT) ->
     if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
         return int(value)
     raise InputError(f"{name} must be an integer from {least} to {most:,}; got {value!r}.")
+
+
+@contextmanager
+def tracing(how: str) -> Iterator[None]:
+    """Around a call of a user's function: if it trips on its arguments, say `how` it is called."""
+    try:
+        yield
+    except (TypeError, AttributeError) as error:
+        error.add_note(
+            f"{how}, on JAX arrays. Use jnp for np, also for tables, and jnp.where for `if`."
+        )
+        raise

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bptt_fit import trees
+from bptt_fit.checks import tracing
 from bptt_fit.types import Params, PyTree, State
 
 
@@ -70,8 +71,9 @@ class Target:
         plain = not isinstance(loss, EnsembleLoss)
         if plain and getattr(seen, "shape", None) != ():
             raise ValueError(
-                "loss(params, state) must return one float for one replica, but returned shapes "
-                f"{trees.shapes(seen)}. Reduce it, with a mean for instance, or use ensemble_loss."
+                "loss(params, state) must return one float for one replica, but its result has the "
+                f"shape {jax.tree.map(np.shape, seen)}. Reduce it, with a mean for instance, "
+                "or use ensemble_loss."
             )
         if not any(leaf.size for leaf in leaves):
             raise ValueError(f"The observable must return arrays, but returned {seen!r}.")
@@ -116,7 +118,8 @@ class Target:
             return mean[0]
         pieces = zip(jnp.split(mean, np.cumsum(self.sizes)[:-1], -1), self.shapes, strict=True)
         arrays = [piece.reshape(mean.shape[:-1] + shape) for piece, shape in pieces]
-        value = self.source.loss(params, jax.tree.unflatten(self.structure, arrays))
+        with tracing("ensemble_loss calls its loss as loss(params, mean)"):
+            value = self.source.loss(params, jax.tree.unflatten(self.structure, arrays))
         if not trees.is_float(value) or np.shape(value) != ():
             raise ValueError(
                 "In ensemble_loss, loss(params, mean) must return one float, but returned "
@@ -127,5 +130,8 @@ class Target:
 
 def _observe(loss: Any, params: Params, state: State, origin: State) -> PyTree:
     if not isinstance(loss, EnsembleLoss):
-        return loss(params, state)
-    return loss.observable(params, state, *[origin] * loss.time_resolved)
+        with tracing("The loss is called as loss(params, state), for one replica"):
+            return loss(params, state)
+    form = f"observable(params, state{', origin' * loss.time_resolved})"
+    with tracing(f"ensemble_loss calls its observable as {form}, for one replica"):
+        return loss.observable(params, state, *[origin] * loss.time_resolved)

@@ -34,6 +34,8 @@ class Neighborhood(NamedTuple):
 
 def geometry(state: State) -> tuple[jax.Array, jax.Array]:
     """One replica's positions and box."""
+    if not hasattr(state, "position"):
+        raise TypeError(f"An observable takes a state with a position, not {type(state).__name__}.")
     if getattr(state, "box", None) is None:
         raise ValueError("This observable needs state.box. Give md.from_jax_md its box=.")
     position = jnp.asarray(state.position)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bptt_fit.checks import tracing
 from bptt_fit.md import potentials
 from bptt_fit.md.rotation import frame
 from bptt_fit.types import Params, PyTree
@@ -74,14 +75,8 @@ class Term:
             geometry = (vector, *frames[:sides])
         else:
             geometry = (vector if self.kind == "field" else _length(vector),)
-        try:
+        with tracing(f"md.{self.name} calls its function as {self.form}"):
             energy = self.fn(params, *geometry, *(x for x in data[:sides] if x is not None))
-        except TypeError as error:
-            error.add_note(
-                f"md.{self.name} calls its function as {self.form}, on JAX arrays. Use jnp for "
-                "np, also for tables, and jnp.where for `if`."
-            )
-            raise
         if energy is None or isinstance(energy, tuple | list) or jnp.ndim(energy):
             raise ValueError(
                 f"The function given to md.{self.name} must return one number, but returned "
