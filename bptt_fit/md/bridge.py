@@ -76,7 +76,7 @@ class JaxMDState:
 def from_jax_md(
     make: Make, positions: Any, *, box: ArrayLike | None = None, neighbors: Any = None
 ) -> Dynamics:
-    """A `Dynamics` from a jax-md simulator.
+    """A `Dynamics` from a jax-md simulator, or from the minimiser `fire_descent`.
 
     Args:
         make: `params -> (init_fn, apply_fn)`. Bind further keywords of `init_fn`, such as `mass`,
@@ -178,7 +178,9 @@ class _Bridge:
         open_ended = any(p.kind is p.VAR_KEYWORD for p in taken.values())
         if neighbors is not None and (open_ended or "neighbor" in taken):
             keywords["neighbor"] = neighbors
-        return init_fn(key, positions, **keywords)
+        needed = [p for p in taken.values() if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+        # A minimiser takes the positions alone.
+        return init_fn(*(positions,) if len(needed) == 1 else (key, positions), **keywords)
 
     def _restart(self, params: Params, state: JaxMDState) -> Any:
         """A new state at the same positions. Only `init_fn` exposes a simulator's force."""

@@ -19,7 +19,7 @@ from bptt_fit.runs import train
 
 # Importing jax-md runs deprecated code in its own dependencies.
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-    from jax_md import energy, partition, rigid_body, simulate, smap, space
+    from jax_md import energy, minimize, partition, rigid_body, simulate, smap, space
 
 # jax-md's own: it sums in float64 where there is none, and mixes integer widths where there is.
 pytestmark = [
@@ -270,3 +270,11 @@ def test_lennard_jones_experiment_recovers_sigma(tmp_path):
 def test_importing_the_bridge_does_not_import_jax_md():
     code = "import sys, bptt_fit.md.bridge; sys.exit('jax_md' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_minimiser_takes_no_key():
+    bowl = lambda centre: lambda x: jnp.sum((x - centre) ** 2)
+    make = lambda centre: minimize.fire_descent(bowl(centre), space.free()[1])
+    dynamics = from_jax_md(make, np.zeros((2, 2)))
+    settled = jax.jit(lambda c: advance(dynamics, c, dynamics.init(jax.random.key(0), c), 200))
+    np.testing.assert_allclose(settled(1.5).position, 1.5, atol=1e-3)
