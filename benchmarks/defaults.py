@@ -18,6 +18,7 @@ import optax
 
 import bptt_fit as bf
 from bptt_fit.cache import keep_compiled_code
+from bptt_fit.compiling import QUICK_BUILD
 from bptt_fit.estimators.rollout import advance
 from bptt_fit.pipeline import clipping
 from bptt_fit.runs.scripts import find
@@ -72,7 +73,8 @@ def parts(design, stretch):
         results, _ = simulation(params, states, None)
         return Results(results.grad, results.loss, results.state, results.faults)
 
-    return built, jax.jit(jax.vmap(draw, (0, None))), jax.jit(simulate)
+    quickly = functools.partial(jax.jit, compiler_options=QUICK_BUILD)
+    return built, quickly(jax.vmap(draw, (0, None))), quickly(simulate)
 
 
 def fits(design, seeds, rule="the defaults", medians=10.0, weights=None, stretch=1, replicas=None):
@@ -118,7 +120,7 @@ def cell(out, design, choice, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=DESIGNS, metavar="DESIGN")
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--out", type=Path, default="runs/defaults")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)

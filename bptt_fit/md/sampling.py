@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from bptt_fit.checks import MAX_STEPS, check_count
+from bptt_fit.compiling import QUICK_BUILD
 from bptt_fit.estimators import rollout
 from bptt_fit.md.neighborhood import geometry
 from bptt_fit.types import Dynamics, Params, State
@@ -53,8 +54,8 @@ def sample(
         state = rollout.advance(dynamics, params, dynamics.init(key, params), burn_in)
         return rollout.visit(dynamics, frame, params, state, frames, steps)[1:]
 
-    keys = jax.random.split(key, replicas)
-    seen, faults = jax.device_get(jax.jit(jax.vmap(replica, (None, 0)))(params, keys))
+    program = jax.jit(jax.vmap(replica, (None, 0)), compiler_options=QUICK_BUILD)
+    seen, faults = jax.device_get(program(params, jax.random.split(key, replicas)))
     if causes := [sentence for sentence, flags in faults.items() if flags.any()]:
         raise RuntimeError(f"md.sample lost a replica. {' '.join(causes)}")
     joined = {name: array.reshape(-1, *array.shape[2:]) for name, array in seen.items()}
