@@ -14,7 +14,7 @@ def pytest_configure(config):
     """Keep the tests out of the user's cache, from collection on, and make them compile quickly."""
     # Compiling is most of the suite's time. The slow tests take XLA as users get it.
     if config.option.markexpr == "not slow":
-        flags = ["--xla_backend_optimization_level=1"]
+        flags = ["--xla_backend_optimization_level=0"]
         flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
     if not os.environ.get("BPTT_FIT_CACHE"):

@@ -12,6 +12,7 @@ from scipy import stats
 
 import bptt_fit as bf
 from bptt_fit import md
+from bptt_fit.compiling import QUICK_BUILD
 from tests.systems import replicas, square, trap
 
 PARAMS = {"k": 2.0, "centre": 0.5}
@@ -42,7 +43,14 @@ def moments(copies):
     return bf.ensemble_loss(observable, loss)
 
 
-@pytest.mark.parametrize(("name", "copies"), [*((name, 1) for name in ESTIMATORS), ("full", 10)])
+@pytest.mark.parametrize(
+    ("name", "copies"),
+    [
+        *((name, 1) for name in ("full", "reweighting", "evolution")),
+        ("full", 10),
+        pytest.param("truncated", 1, marks=pytest.mark.slow),  # the state points have it too
+    ],
+)
 def test_the_gradient_and_curvature_of_a_loss_of_averages(name, copies):
     means = lambda p: jnp.array([p["centre"], 1 + p["k"] * p["centre"] ** 2])
     exact = lambda p: (means(p)[0] - 1) ** 2 + means(p)[1] ** 2 + p["k"] ** 2 / 10
@@ -99,7 +107,7 @@ def test_the_95_percent_interval_covers_the_known_mean(name, at_optimum, count):
     over_seeds = jax.vmap(
         lambda seed: info_of(simulation, PARAMS, replicas(TRAP, PARAMS, count, seed))
     )
-    info = jax.jit(over_seeds)(jnp.arange(1000))
+    info = jax.jit(over_seeds, compiler_options=QUICK_BUILD)(jnp.arange(1000))
     # d⟨x²⟩/d centre is 2 centre. A covariance of n frames about their own mean lacks 1/n of it.
     known = 0 if at_optimum else 1 - (name == "reweighting") / (8 * count)
     reach = stats.t.ppf(0.975, info.units - 1) * info.grad_error["centre"]

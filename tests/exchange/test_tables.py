@@ -43,6 +43,7 @@ def test_the_table_holds_the_potential_of_each_pair_of_kinds(tmp_path):
         assert r[-1] == 2.5
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("lmp"), reason="LAMMPS is not installed")
 def test_lammps_reproduces_a_fitted_potentials_energy_and_structure(tmp_path):
     n, side, kT = 125, 6.0, 1.2
