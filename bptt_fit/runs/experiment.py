@@ -1,10 +1,12 @@
 """What a user's `experiment` function returns."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
+import optax
 
 from bptt_fit.checks import check_count
 from bptt_fit.errors import InputError
@@ -15,6 +17,17 @@ from bptt_fit.types import Dynamics, Params, PyTree, State
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+# The arguments that each function of an experiment is called with, and an example of one.
+_CALLS = {
+    "step": ("params, opt_state, md_state, aux", "bf.fit_bptt(simulation, optimizer.update)"),
+    "params": ("key", 'lambda key: {"centre": jax.random.normal(key)}'),
+    "opt_state": ("params", "optimizer.init"),
+    "init": ("key, params", "dynamics.init"),
+    "evaluate": ("params, key", "functools.partial(check, dynamics)"),
+    "summary": ("run", "lambda run: str(run.params)"),
+    "figure": ("run", "bf.plot.report"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +70,14 @@ class Experiment:
         if self.iterations is not None:
             check_count("iterations", self.iterations)
         check_count("warm_up", self.warm_up)
-        for name in ("step", "init", "evaluate", "summary", "figure"):
+        for name in _CALLS:
             value = getattr(self, name)
-            if not callable(value) and (value is not None or name in ("step", "init")):
-                raise TypeError(f"{name} must be a function, not {type(value).__name__}")
+            if name in ("params", "opt_state"):
+                called = is_recipe(value) or isinstance(value, optax.GradientTransformation)
+            else:
+                called = value is not None or name in ("step", "init")
+            if called:
+                _check_call(name, value)
         if self.warm_up and not self.persistent:
             raise InputError(
                 "warm_up is for persistent replicas: pass persistent=True, or give fresh "
@@ -71,6 +88,26 @@ class Experiment:
                 "warm_up needs a simulation with a `.dynamics`, such as truncated_bptt's: "
                 "warm a hand-written simulation up in `init`"
             )
+
+
+def is_recipe(given: Any) -> bool:
+    """Whether to call `given` for the value. A callable pytree, such as a network, is the value."""
+    return callable(given) and jax.tree_util.all_leaves([given])
+
+
+def _check_call(name: str, function: Any) -> None:
+    """Refuse now what could not be called: some are first needed when the fit is over."""
+    arguments, example = _CALLS[name]
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments.split())
+    except ValueError:  # a compiled function may show no signature
+        pass
+    except TypeError as error:
+        cause = error if callable(function) else f"got {type(function).__name__}"
+        raise TypeError(
+            f"{name} must be a function of ({arguments}), such as {example}: {cause}. The order "
+            "is Experiment(step, params, opt_state, init)."
+        ) from None
 
 
 def simulation_of(experiment: Experiment) -> Any:

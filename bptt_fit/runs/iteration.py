@@ -15,7 +15,7 @@ from bptt_fit.estimators.replicas import over_replicas
 from bptt_fit.estimators.rollout import advance
 from bptt_fit.runs.carry import Carry
 from bptt_fit.runs.devices import Devices
-from bptt_fit.runs.experiment import Experiment, dynamics_of, simulation_of
+from bptt_fit.runs.experiment import Experiment, dynamics_of, is_recipe, simulation_of
 from bptt_fit.runs.trajectories import particles
 from bptt_fit.types import Flags, Params, PyTree, State
 
@@ -126,8 +126,7 @@ def zeros(shapes: PyTree) -> PyTree:
 
 
 def _value(given: Any, argument: Any) -> PyTree:
-    # A pytree with a __call__, such as a network, is a value.
-    return given(argument) if callable(given) and jax.tree_util.all_leaves([given]) else given
+    return given(argument) if is_recipe(given) else given
 
 
 def _strong(tree: PyTree) -> PyTree:

@@ -49,7 +49,8 @@ def checked(experiment: Any) -> Callable[..., Experiment]:
     """Refuse an `Experiment` in place of the function that returns it."""
     if not callable(experiment):
         raise TypeError(
-            f"pass the function that returns an Experiment, not {type(experiment).__name__}"
+            f"pass the function that returns an Experiment, not {type(experiment).__name__}: "
+            'write `experiment` with no call, and choose its arguments by settings={"kT": 0.4}'
         )
     function: Callable[..., Experiment] = experiment
     return function
