@@ -158,6 +158,7 @@ class _Call:
         if stored:
             self._say(f"Going on from iteration {stored.iterations} of {self.shown_path}")
         header, request = resuming.going_on(self.asked, stored, self.request, self.devices)
+        self._say("Compiling and preparing the fit, which can take a minute")
         fit(self.experiment, header, stored, request, self.devices)
 
     def _facts(self) -> dict[str, Any]:

@@ -99,6 +99,7 @@ def test_a_fit_converges_and_is_recorded(out, capsys):
         np.testing.assert_allclose(file["mean_loss"], expected, atol=0.03)
     printed = capsys.readouterr()
     assert printed.out == "reached 1.0\n"
+    assert printed.err.startswith("Compiling")
     assert "20/20" in printed.err
     assert "loss" in printed.err
     assert list(out.parent.iterdir()) == [out]
