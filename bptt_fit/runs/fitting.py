@@ -12,17 +12,18 @@ from tqdm import tqdm
 from bptt_fit.compiling import QUICK_BUILD
 from bptt_fit.diagnostics.verdicts import Verdict
 from bptt_fit.errors import StorageError
+from bptt_fit.estimators.evolution import Evolution
 from bptt_fit.runs.closing import bounds, closing
 from bptt_fit.runs.course import REPLAYED, Course
 from bptt_fit.runs.devices import Devices
-from bptt_fit.runs.experiment import Experiment, dynamics_of
+from bptt_fit.runs.experiment import Experiment, dynamics_of, loss_is_known, simulation_of
 from bptt_fit.runs.iteration import start
 from bptt_fit.runs.plain import fingerprint
 from bptt_fit.runs.recorder import Recorder, stored_rows
 from bptt_fit.runs.request import Request
 from bptt_fit.runs.signals import Signals
 from bptt_fit.runs.trajectories import trajectory
-from bptt_fit.runs.watch import Watch, raised
+from bptt_fit.runs.watch import Watch, mind_overshoot, raised
 from bptt_fit.store import Run, load
 from bptt_fit.store.header import Header
 
@@ -48,6 +49,10 @@ def fit(
     constants = {"bounds": bounds(experiment, carry.params)}
     recorder = Recorder(header, stored, carry, shapes, constants, team.leads)
     watch = Watch(stored)
+    if not stored:
+        watch.bounds(jax.device_get(carry.params), **constants["bounds"])
+        if not isinstance(simulation_of(experiment), Evolution):  # whose sigma may be 0 on purpose
+            watch.expect_gradients(**constants["bounds"])
     team.agree({"the starting parameters and state": fingerprint(recorder.carry)})
 
     with team.signals as signals:
@@ -68,7 +73,10 @@ def fit(
                 return
             if not untouched():
                 recorder.commit("running")  # the check may be long, and may be killed
-            last = closing(experiment, load(header.path), params, request.stride, course.window)
+            run = load(header.path)
+            if request.until_converged and loss_is_known(experiment):
+                mind_overshoot(run["mean_loss"])
+            last = closing(experiment, run, params, request.stride, course.window)
         except StorageError:
             raise
         except BaseException as error:
@@ -99,6 +107,7 @@ def _iterate(
                 recorder.header.advice[verdict.name] = verdict.advice
                 recorder.append(carry, row)
             watch.step(index, row["rejected"], reasons)
+            watch.gradient(index, row["grad"])
             watch.verdict(index, verdict)
             if index == done:
                 bar.unpause()  # compiling says nothing about the time left

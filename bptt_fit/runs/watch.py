@@ -2,21 +2,57 @@
 
 import warnings
 
+import jax
 import numpy as np
 
 from bptt_fit.diagnostics.verdicts import Verdict
 from bptt_fit.errors import FitError, GradientWarning
 from bptt_fit.store import Run
-from bptt_fit.types import Flags
+from bptt_fit.trees import path_name
+from bptt_fit.types import Flags, Params
 
 MAX_REJECTED = 5
 PATIENCE = 5  # verdicts of convergence in a row
 MOST_ITERATIONS = 200  # of a fit that is given no count
+_SETTLED = 10  # the last iterations, whose losses show the final level and its noise
+_IDLE_FOR = 3  # iterations; a layer behind one that starts at zero is idle in the first
+
+_OUTSIDE = (
+    "The parameter '{}' starts outside its bounds, so the first step moves it onto one. Start it "
+    "inside them. One number bounds every parameter; bf.bounds_params gives each its own."
+)
+_IDLE = (
+    "The gradient of {} is exactly zero, so far. If the energy and the loss do not use it, use "
+    "it or remove it; to hold it fixed, give it equal bounds. If it acts only in the start or the "
+    "burn-in, or through a sharp step, use evolution."
+)
 
 
 def raised(flags: Flags) -> list[str]:
     """The sentences of the flags that are raised."""
     return [sentence for sentence, flag in flags.items() if np.any(flag)]
+
+
+def mind_overshoot(losses: np.ndarray) -> None:
+    """Warn if an earlier loss was far below the last ones: no gradient shows what was passed."""
+    taken = np.flatnonzero(np.isfinite(losses))
+    if len(taken) <= _SETTLED:
+        return
+    best, last = taken[losses[taken].argmin()], losses[taken[-_SETTLED:]]
+    if last.mean() - losses[best] > max(6 * last.std(ddof=1), abs(last.mean()) / 4):
+        warnings.warn(
+            f"The fit ends at a loss of {last.mean():.3g}, but had {losses[best]:.3g} at iteration "
+            f"{best}, so it has passed a better design. Set bounds near that iteration's "
+            f'parameters, run.read("params", {best}), or start from them with evolution, which '
+            "also sees what forms in the burn-in.",
+            GradientWarning,
+            stacklevel=2,
+        )
+
+
+def _names(flags: Params) -> set[str]:
+    """The leaves that have a nonzero entry."""
+    return {path_name(path) for path, leaf in jax.tree.leaves_with_path(flags) if np.any(leaf)}
 
 
 def _streak(run: Run | None, name: str, value: object) -> int:
@@ -35,11 +71,31 @@ class Watch:
         self._streak = _streak(stored, "rejected", True)
         self._calm = _streak(stored, "verdict", "converged")
         self._causes: list[str] = []
+        self._idle: set[str] = set()  # parameters that are free, and have had no gradient
+        self._with_signal = 0  # iterations
 
     @property
     def converged(self) -> bool:
         """Whether the last `PATIENCE` verdicts all say so."""
         return self._calm >= PATIENCE
+
+    def bounds(self, params: Params, lower: Params, upper: Params) -> None:
+        """Warn of parameters that start outside their bounds."""
+        outside = jax.tree.map(lambda x, low, high: (x < low) | (x > high), params, lower, upper)
+        self._warn("At the start", [_OUTSIDE.format(name) for name in sorted(_names(outside))])
+
+    def expect_gradients(self, lower: Params, upper: Params) -> None:
+        """Of every parameter that these bounds do not freeze."""
+        self._idle = _names(jax.tree.map(np.less, lower, upper))
+
+    def gradient(self, index: int, grad: Params) -> None:
+        """Warn of parameters that have no gradient while others do; a verdict covers the rest."""
+        if not self._idle or not (moved := _names(grad)):
+            return
+        self._idle -= moved
+        self._with_signal += 1
+        if self._idle and self._with_signal == _IDLE_FOR:
+            self._warn(f"At iteration {index}", [_IDLE.format(repr(x)) for x in sorted(self._idle)])
 
     def cautions(self, index: int, sentences: list[str], tolerated: list[str]) -> None:
         """Warn of the cautions that the start raised too; stop at any other."""

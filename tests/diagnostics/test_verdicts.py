@@ -100,7 +100,7 @@ def test_a_fit_is_seen_to_converge_and_to_determine_its_parameters(fit, capsys, 
     assert (
         "converged" not in run["verdict"][:8] and np.mean(run["verdict"][-20:] == "converged") > 0.8
     )
-    assert not said
+    assert len(said) == 1 and "The gradient of 'idle' is exactly zero" in said[0]
     assert abs(run.params["a"] - 3) <= 3 * run["uncertainty/a"] + 1e-6 < 0.3
     printed = capsys.readouterr().err
     assert re.search(r"a = \S+ ± ", printed)

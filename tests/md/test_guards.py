@@ -107,8 +107,9 @@ def test_a_full_neighbour_list_grows_or_says_so():
 
 
 def test_a_range_that_grows_past_the_cutoff_stops_the_fit(tmp_path):
-    dynamics = md.langevin(md.pair(lennard_jones, cutoff=2.5), n=4, box=(6, 6), kT=1.0, dt=0.005)
-    experiment = experiment_of(dynamics, lambda p, _: -p["sigma"], {"epsilon": 1.0, "sigma": 1.0})
+    pair = md.pair(lambda p, r: potentials.lennard_jones(r, 1.0, p["sigma"]), cutoff=2.5)
+    dynamics = md.langevin(pair, n=4, box=(6, 6), kT=1.0, dt=0.005)
+    experiment = experiment_of(dynamics, lambda p, _: -p["sigma"], {"sigma": 1.0})
     with pytest.raises(RuntimeError, match=r"beyond its cutoff of 2\.5.*Raise the cutoff"):
         bf.train(experiment, 30, tmp_path / "run.h5", quiet=True)
     assert 1.2 < bf.load(tmp_path / "run.h5")["params/sigma"][-1] < 1.6
