@@ -19,6 +19,7 @@ _NOISE = 1.3  # a gradient whose signal equals its error shows a ratio of about 
 _WANTED_SNR = 3.0
 _NO_RESPONSE = 1e-7  # of the loss, which is float32's rounding
 _VANISHED = 1e-3  # of an entry's largest gradient
+_STILL = 1 / 3  # of the parameters' furthest travel
 
 
 class Verdict(NamedTuple):
@@ -55,6 +56,12 @@ _UNCLEAR = Verdict(
     "too close to call",
     "The gradient is neither clearly signal nor clearly noise. Use more iterations or replicas.",
 )
+_WANDERING = Verdict(
+    "unclear",
+    "the parameters wander",
+    "The gradient is zero within its noise, but the parameters still move far, so the loss hardly "
+    "holds them. Use more replicas or a lower learning rate.",
+)
 _ALONE = Verdict(
     "unclear",
     "no error bar from 1 replica",
@@ -73,6 +80,7 @@ _NO_SIGNAL = Verdict(
 
 
 class _Seen(NamedTuple):
+    params: np.ndarray
     grad: np.ndarray
     error: np.ndarray
     signal: float
@@ -100,6 +108,7 @@ class Judge:
         # The most that was seen while the gradient was surely no noise.
         self._peak = self._tolerated_growth = 0.0
         self._entry_peaks = np.zeros(())
+        self._travel = 0.0
 
     def __call__(self, row: Mapping[str, Any]) -> Verdict:
         """The verdict on the next iteration, from its row of the history."""
@@ -107,6 +116,7 @@ class Judge:
             return _REJECTED
         self._recent.append(now := _summary(row, self._loss_is_known))
         self._first = first = self._first or now
+        self._travel = max(self._travel, float(np.linalg.norm(now.params - first.params)))
         recent, units = list(self._recent), int(row["units"])
         growth, loss = (_median([getattr(s, x) for s in recent[-3:]]) for x in ("growth", "loss"))
         sure = [n for n in (1, 5, _MEMORY) if _significant([s.snr for s in recent[-n:]], units)]
@@ -147,7 +157,9 @@ class Judge:
 
         if not worse and _rms([s.signal for s in recent]) < self._peak / 2:
             drifts = clear.any() or np.linalg.norm(mean) > 2 * noise / root or _MEMORY in sure
-            return _SOUND if drifts else _CONVERGED
+            spread = max(np.linalg.norm(s.params - recent[-1].params) for s in recent[-5:])
+            wanders = spread > _STILL * self._travel
+            return _SOUND if drifts else _WANDERING if wanders else _CONVERGED
         if sure:
             return _RISING if worse else _SOUND
         if len(recent) < 5:
@@ -221,10 +233,12 @@ def _turned(cosine: float) -> Verdict:
 def _summary(row: Mapping[str, Any], loss_is_known: bool) -> _Seen:
     grad, snr, loss = flatten(row["free_grad"]), float(row["snr"]), float(row["mean_loss"])
     signal, norms = float(np.linalg.norm(grad)), row["sample_norm"]
+    params = flatten(row["params"])
     # What the steepest sample says the loss would gain if the parameters doubled.
-    size = max(float(np.linalg.norm(flatten(row["params"]))), 1.0)
+    size = max(float(np.linalg.norm(params)), 1.0)
     response = size * float(norms.max(initial=0, where=np.isfinite(norms)))
     return _Seen(
+        params,
         grad,
         flatten(row["grad_error"]),
         signal,

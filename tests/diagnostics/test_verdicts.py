@@ -140,15 +140,16 @@ def test_signal_raises_no_alarm_and_noise_is_seldom_trusted(size):
     assert all("noise" in names[:15] for names in blank)
 
 
-def follow(grads, errors=0.0, losses=1.0, growth=1.0, units=8, **options):
+def follow(grads, errors=0.0, losses=1.0, growth=1.0, units=8, params=1.0, **options):
     """The verdicts on a made-up history `[iteration, entry]`."""
     judge, names = Judge(units, **options), []
-    columns = np.broadcast_to(errors, np.shape(grads)), np.broadcast_to(losses, len(grads))
-    for grad, error, loss in zip(grads, *columns, strict=True):
+    columns = [np.broadcast_to(errors, np.shape(grads))]
+    columns += [np.broadcast_to(each, len(grads)) for each in (losses, params)]
+    for grad, error, loss, at in zip(grads, *columns, strict=True):
         snr = np.linalg.norm(grad) / max(np.linalg.norm(error), 1e-30)
         row = {"free_grad": grad, "grad_error": error, "mean_loss": loss, "growth": growth}
         row |= {"snr": snr, "unclipped_snr": snr, "clip_cosine": 1, "units": units}
-        names.append(judge(row | {"params": 1.0, "sample_norm": np.ones(1), "rejected": 0}).name)
+        names.append(judge(row | {"params": at, "sample_norm": np.ones(1), "rejected": 0}).name)
     return names
 
 
@@ -160,6 +161,12 @@ def test_a_small_entry_that_still_moves_is_not_converged():
     assert follow(np.c_[1e4 * FALLING, FALLING])[-1] == "converged"
     assert follow(np.c_[1e4 * FALLING, np.ones(40)])[-1] == "sound"
     assert follow(np.c_[30 * FALLING + JITTER, np.full(40, 4e-3)], [1, 1e-3])[-1] == "sound"
+
+
+def test_parameters_that_wander_on_a_flat_loss_have_not_converged():
+    grads = np.c_[30 * FALLING + JITTER]
+    assert "converged" in follow(grads, 1.0, params=FALLING + 0.01 * JITTER)
+    assert "converged" not in follow(grads, 1.0, params=FALLING + 0.5 * (np.arange(40) % 2))
 
 
 @pytest.mark.parametrize("units", [1, 8])
