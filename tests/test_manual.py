@@ -6,6 +6,7 @@ import inspect
 import re
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -133,7 +134,12 @@ def test_particles():
 
 def test_observables(fluid):
     state = jax.eval_shape(fluid[1].init, jax.random.key(0), PARAMS)
-    assert jax.eval_shape(run_page("observables")["loss"], PARAMS, state).shape == ()
+    names = run_page("observables")
+    assert jax.eval_shape(names["loss"], PARAMS, state).shape == ()
+    # A bond across the box's edge, and one that makes an angle of 120° with it.
+    position = np.array([[7.5, 4], [0.5, 4], [1, 4 + 0.75**0.5], [4, 1]])
+    chain = SimpleNamespace(position=position, box=np.full(2, 8.0))
+    assert jax.jit(lambda: names["bond_angle"](chain))() == pytest.approx(-0.5, abs=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from importing jax-md

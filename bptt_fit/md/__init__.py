@@ -10,7 +10,13 @@ from bptt_fit.md.order import bond_order, nematic_order
 from bptt_fit.md.sampling import sample
 from bptt_fit.md.sheets import curvature
 from bptt_fit.md.state import Particles
-from bptt_fit.md.structure import bond_length, cluster_size, coordination, radial_distribution
+from bptt_fit.md.structure import (
+    bond_length,
+    cluster_size,
+    coordination,
+    neighbors,
+    radial_distribution,
+)
 from bptt_fit.md.thermodynamics import pressure, temperature
 
 __all__ = [
@@ -28,6 +34,7 @@ __all__ = [
     "field",
     "from_jax_md",
     "langevin",
+    "neighbors",
     "nematic_order",
     "nve",
     "oriented_pair",

@@ -1,7 +1,7 @@
 """How particles lie together: g(r), coordination, bond lengths and clusters."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,29 @@ from bptt_fit.types import State
 
 _TAIL = 5  # widths, where the Gaussian is below 4e-6
 _PARTICLES_AT_ONCE = 128
+
+
+class Neighbors(NamedTuple):
+    """Each particle's neighbours, in slots. An empty slot has a weight of zero."""
+
+    index: jax.Array  # type: ignore[assignment]
+    vector: jax.Array
+    distance: jax.Array
+    weight: jax.Array
+
+
+def neighbors(
+    state: State, cutoff: float, *, width: float | None = None, max_neighbors: int = 96
+) -> Neighbors:
+    """The bonds of each particle, from which to build an observable of your own.
+
+    Returns:
+        `index` `[n, slot]` of the neighbour; the `vector` `[n, slot, d]` to its nearest image; that
+        vector's length, `distance`; and the bond's `weight`, which fades as in `coordination`.
+        An empty slot is finite and has a weight of zero, so multiply each term by the weight.
+    """
+    near, weight = bonded(state, cutoff, width, max_neighbors)
+    return Neighbors(near.index, near.dr, near.r, near.sound * weight)
 
 
 def radial_distribution(
@@ -58,8 +81,7 @@ def coordination(
     A neighbour counts in full up to `cutoff − width`, half at `cutoff`, and not at all from
     `cutoff + width`. By default the width is a fifth of the cutoff.
     """
-    near, weight = bonded(state, cutoff, width, max_neighbors)
-    counts = near.sound * weight.sum(1)
+    counts = neighbors(state, cutoff, width=width, max_neighbors=max_neighbors).weight.sum(1)
     return jnp.asarray(counts if per_particle else counts.mean())
 
 
@@ -71,9 +93,9 @@ def bond_length(
     Bonds are as in `coordination`, and count as constants: a fit must stretch them, and cannot
     gain by breaking some.
     """
-    near, weight = bonded(state, cutoff, width, max_neighbors)
-    weight = lax.stop_gradient(weight)
-    return near.sound * jnp.sum(weight * near.r) / jnp.where(weight.any(), weight.sum(), 1)
+    near = neighbors(state, cutoff, width=width, max_neighbors=max_neighbors)
+    weight = lax.stop_gradient(near.weight)
+    return jnp.sum(weight * near.distance) / jnp.where(weight.any(), weight.sum(), 1)
 
 
 def cluster_size(
