@@ -75,7 +75,7 @@ def build(experiment: Callable[..., Experiment], values: Mapping[str, Any]) -> E
     """Call `experiment`. If it rejects the settings chosen, the error names them."""
     try:
         built = experiment(**copy.deepcopy(values))  # the originals are recorded
-    except ValueError as error:
+    except (ValueError, FileNotFoundError) as error:
         chosen = settings.chosen(experiment, values)
         if not chosen or not _deliberate(error, origin(experiment)[0]):
             raise
@@ -96,11 +96,13 @@ def _execute(path: Path) -> types.ModuleType:
     return module
 
 
-def _deliberate(error: ValueError, script: Path | None) -> bool:
-    """Whether a `raise` in the script or in this package made `error`.
+def _deliberate(error: Exception, script: Path | None) -> bool:
+    """Whether a `raise` in the script or in this package made `error`, or a missing file.
 
     One from a bad unpacking, or from deep in NumPy, is a bug and needs its traceback.
     """
+    if isinstance(error, FileNotFoundError):
+        return True
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
