@@ -63,6 +63,7 @@ def experiment(replicas: int = 8) -> bf.Experiment:
         rule.init,
         dynamics.init,
         replicas=replicas,
+        iterations=25,  # once shells close, what is left of the gradient is mostly its bias
         evaluate=evaluate,
         figure=lambda run: plot.panels(
             run, plot.loss, plot.pattern, partial(plot.cluster, cutoff=BOND)
