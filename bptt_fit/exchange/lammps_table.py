@@ -21,22 +21,21 @@ def write(path: Path, run: Run) -> None:
         )
     table = run["model/potential"]
     r, energy, force = (table[name].astype(float) for name in ("r", "energy", "force"))
+    # As the user wrote it: LAMMPS refuses a cutoff of 0.76 if the table ends at 0.75999999.
+    cutoff = str(table["r"][-1])
     kinds = list(itertools.combinations_with_replacement(range(len(energy)), 2))
     limit = _HIGHEST * (float(run["model/kT"]) or 1)
     lines = [
         "# A pair potential from bptt_fit. The columns are index, r, energy and force. Use it as",
         f"#   pair_style table spline {len(r)}",
-        *(
-            f"#   pair_coeff {i + 1} {j + 1} FILE PAIR_{i + 1}_{j + 1} {r[-1]:.9g}"
-            for i, j in kinds
-        ),
+        *(f"#   pair_coeff {i + 1} {j + 1} FILE PAIR_{i + 1}_{j + 1} {cutoff}" for i, j in kinds),
     ]
     for i, j in kinds:
         usable = (abs(energy[i, j]) < limit) & np.isfinite(force[i, j])
         first = np.flatnonzero(np.append(True, ~usable))[-1]
         if (count := len(r) - first) < 2:
             raise InputError(f"the potential in {run.path} is not finite near its cutoff")
-        lines += ["", f"PAIR_{i + 1}_{j + 1}", f"N {count} R {r[first]:.9g} {r[-1]:.9g}", ""]
+        lines += ["", f"PAIR_{i + 1}_{j + 1}", f"N {count} R {r[first]:.9g} {cutoff}", ""]
         rows = zip(r[first:], energy[i, j, first:], force[i, j, first:], strict=True)
         lines += [f"{k} {x:.9g} {u:.12g} {f:.12g}" for k, (x, u, f) in enumerate(rows, 1)]
     path.write_text("\n".join(lines) + "\n", encoding="ascii")

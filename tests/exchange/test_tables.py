@@ -1,9 +1,11 @@
 """The history as CSV, and the potential as LAMMPS reads it."""
 
 import csv
+import re
 import shutil
 import subprocess
 
+import h5py
 import jax
 import numpy as np
 import optax
@@ -41,6 +43,16 @@ def test_the_table_holds_the_potential_of_each_pair_of_kinds(tmp_path):
         assert_allclose(energy, depth * ((1 - fall) ** 2 - 1), rtol=1e-4, atol=1e-5)
         assert_allclose(force, 10 * depth * fall * (fall - 1), rtol=1e-4, atol=1e-4)
         assert r[-1] == 2.5
+
+
+def test_the_table_ends_at_the_cutoff_as_it_was_written(tmp_path):
+    path = shutil.copy(FORMAT_1, tmp_path / "run.h5")
+    with h5py.File(path, "r+") as file:
+        r = file["model/potential/r"]
+        r[...] = np.linspace(0.1, 0.76, len(r))
+    bf.export(path, tmp_path / "a.table")
+    ends = re.findall(r"^(?:N|#   pair_coeff) .* (\S+)$", (tmp_path / "a.table").read_text(), re.M)
+    assert ends == ["0.76"] * 6
 
 
 @pytest.mark.slow
