@@ -57,8 +57,9 @@ def experiment(replicas: int = 8) -> bf.Experiment:
 
     simulation = bf.truncated_bptt(dynamics, loss, burn_in=5000, windows=8)
     rule, unit_norm = bf.optim.auto(), partial(bf.normalize_param, param_name="pattern")
+    upper = {"pattern": None, "tilt": 1.0}  # a cosine
     return bf.Experiment(
-        bf.fit_bptt(simulation, rule.update, param_rescalings=[unit_norm]),
+        bf.fit_bptt(simulation, rule.update, param_rescalings=[unit_norm], upper_bounds=upper),
         {"pattern": potentials.belt(), "tilt": 1.0},
         rule.init,
         dynamics.init,
