@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from matplotlib.axes import Axes
 
 import bptt_fit as bf
 from bptt_fit import analysis, md, plot
@@ -60,6 +61,12 @@ def experiment(target: str | None = None, replicas: int = 8) -> bf.Experiment:
         results = {"rms": rms, "worst": worst, "passed": rms <= 0.007 and worst <= 0.025}
         return frames | {"g": g, "target_r": R, "target_g": wanted} | results
 
+    def structure(run: bf.Run, ax: Axes) -> None:
+        ax.plot(R, run["evaluation/g"], label="fitted")
+        ax.plot(R, wanted, "k--", linewidth=1, label="target")
+        ax.set(xlabel="r, nm", ylabel="g(r), smoothed")
+        ax.legend()
+
     simulation = bf.reweighting(dynamics, loss, windows=32, steps_per_window=20, burn_in=60)
     rule = bf.optim.kfac()
     return bf.Experiment(
@@ -72,5 +79,5 @@ def experiment(target: str | None = None, replicas: int = 8) -> bf.Experiment:
         persistent=True,
         warm_up=1000,
         evaluate=evaluate,
-        figure=lambda run: plot.panels(run, plot.loss, plot.potential, plot.radial_distribution),
+        figure=lambda run: plot.panels(run, plot.loss, plot.potential, structure),
     )

@@ -88,7 +88,9 @@ def semi_axes(run: Run) -> np.ndarray:
     elif "model/potential" in run:
         table = run["model/potential"]
         for kind, energy in enumerate(np.nan_to_num(table["energy"].diagonal().T, nan=np.inf)):
-            if len(core := np.flatnonzero(energy[: energy.argmin()] > run["model/kT"])):
+            # The core ends at the first well, which need not be the deepest.
+            well = np.append(energy[1:] > energy[:-1], True).argmax()
+            if len(core := np.flatnonzero(energy[:well] > run["model/kT"])):
                 axes[kind] = table["r"][core[-1]] / 2
     return axes
 

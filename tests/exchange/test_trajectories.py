@@ -111,6 +111,7 @@ def test_xyz_with_its_own_species_in_any_order(tmp_path):
 def test_each_kind_has_the_size_of_its_own_core(tmp_path):
     r = np.linspace(0.01, 2, 200)
     energy = (np.array([[0.6, 0.9], [0.9, 1.2]])[..., None] / r) ** 12
+    energy += 3 * (r > 1.5) - 5 * (r > 1.7)  # a barrier and a deeper well are no part of the core
     model = {"kind": np.arange(12) % 2, "kT": np.ones(()), "potential": {"r": r, "energy": energy}}
     bf.export(altered(tmp_path / "run.h5", model=model), tmp_path / "a.gsd")
     with gsd.hoomd.open(tmp_path / "a.gsd") as file:
