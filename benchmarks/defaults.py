@@ -32,7 +32,6 @@ DESIGNS = {
     "shell": ("yield", 48),
     "protocol": ("work", None),
     "water": ("rms", None),
-    "lattice": ("share", None),
 }
 
 
