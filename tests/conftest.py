@@ -14,13 +14,21 @@ def pytest_configure(config):
     """Keep the tests out of the user's cache, from collection on, and make them compile quickly."""
     # Compiling is most of the suite's time. The slow tests take XLA as users get it.
     if config.option.markexpr == "not slow":
-        flags = ["--xla_backend_optimization_level=0"]
+        flags = ["--xla_backend_optimization_level=1"]
         flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
     if not os.environ.get("BPTT_FIT_CACHE"):
         folder = tempfile.TemporaryDirectory(prefix="bptt_fit-cache-")
         config.add_cleanup(folder.cleanup)
         os.environ["BPTT_FIT_CACHE"] = folder.name
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """XLA takes far longer to optimise most tests than to run them. Subprocesses follow."""
+    plain = not (item.get_closest_marker("optimised") or item.get_closest_marker("slow"))
+    jax.config.update("jax_disable_most_optimizations", plain)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(plain)
 
 
 @pytest.fixture

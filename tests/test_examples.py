@@ -18,6 +18,7 @@ def execute(code):
     return names["run"]
 
 
+@pytest.mark.optimised
 def test_the_readme_script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -33,6 +34,7 @@ def test_the_readme_script(tmp_path, monkeypatch):
         ("diagnosing_a_gradient", "auto_window", lambda run: run["mean_loss"][-1] < 0.05),
     ],
 )
+@pytest.mark.optimised
 def test_each_notebook(tmp_path, monkeypatch, name, stem, reached):
     for variable in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
         monkeypatch.setenv(variable, str(tmp_path / "jupyter"))

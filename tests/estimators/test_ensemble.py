@@ -12,7 +12,6 @@ from scipy import stats
 
 import bptt_fit as bf
 from bptt_fit import md
-from bptt_fit.compiling import QUICK_BUILD
 from tests.systems import replicas, square, trap
 
 PARAMS = {"k": 2.0, "centre": 0.5}
@@ -46,9 +45,9 @@ def moments(copies):
 @pytest.mark.parametrize(
     ("name", "copies"),
     [
-        *((name, 1) for name in ("full", "reweighting", "evolution")),
+        *((name, 1) for name in ("reweighting", "evolution")),
         ("full", 10),
-        pytest.param("truncated", 1, marks=pytest.mark.slow),  # the state points have it too
+        *(pytest.param(name, 1, marks=pytest.mark.slow) for name in ("truncated", "full")),
     ],
 )
 def test_the_gradient_and_curvature_of_a_loss_of_averages(name, copies):
@@ -95,19 +94,20 @@ AT_OPTIMUM = bf.ensemble_loss(lambda p, s: s.x, lambda p, mean: (mean - 0.5) ** 
             name,
             at_optimum,
             count,
-            marks=[] if name == "truncated" or (at_optimum and count == 8) else pytest.mark.slow,
+            marks=[] if count == 8 and (name == "truncated" or at_optimum) else pytest.mark.slow,
         )
         for name in ESTIMATORS
         for at_optimum in (False, True)
         for count in (8, 64)
     ],
 )
+@pytest.mark.optimised
 def test_the_95_percent_interval_covers_the_known_mean(name, at_optimum, count):
     simulation = ESTIMATORS[name](TRAP, AT_OPTIMUM if at_optimum else square)
     over_seeds = jax.vmap(
         lambda seed: info_of(simulation, PARAMS, replicas(TRAP, PARAMS, count, seed))
     )
-    info = jax.jit(over_seeds, compiler_options=QUICK_BUILD)(jnp.arange(1000))
+    info = jax.jit(over_seeds)(jnp.arange(1000))
     # d⟨x²⟩/d centre is 2 centre. A covariance of n frames about their own mean lacks 1/n of it.
     known = 0 if at_optimum else 1 - (name == "reweighting") / (8 * count)
     reach = stats.t.ppf(0.975, info.units - 1) * info.grad_error["centre"]
@@ -153,7 +153,7 @@ def test_curvature_costs_nothing_until_a_rule_asks():
 
 
 @pytest.mark.parametrize(
-    "name", ["truncated", "full", pytest.param("evolution", marks=pytest.mark.slow)]
+    "name", ["truncated", *(pytest.param(x, marks=pytest.mark.slow) for x in ("full", "evolution"))]
 )
 def test_a_mean_squared_displacement(name):
     def step(diffusion, state):

@@ -32,6 +32,7 @@ def test_a_sample_is_the_direct_term_less_the_covariance():
     assert_allclose(results.grad["k"][:, 0], expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_harmonic_dimer_has_its_closed_form():
     def mean_length(params):
         r = jnp.linspace(0, 4, 4001)

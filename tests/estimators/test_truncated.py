@@ -45,6 +45,7 @@ class Trapped(NamedTuple):
 
 
 @pytest.mark.parametrize("steps", [5, 25, 250])
+@pytest.mark.optimised
 def test_overdamped_trap_has_its_closed_form(steps):
     k, kT, gamma, dt, replicas = 2.0, 0.7, 1.5, 0.01, 8000
 

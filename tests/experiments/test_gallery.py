@@ -26,13 +26,11 @@ SHORT = {
     "lattice": ({"replicas": 2}, 20, None, lambda check: 1 - check["share"], 0.6),
     "crowded_shell": ({}, 8, None, lambda check: 1 - check["yield_in_100000"], 0.9),
 }
-SLOW = {"crowded_shell"}
+MARKS = {"crowded_shell": pytest.mark.slow, "water": pytest.mark.optimised}
 
 
 @pytest.mark.filterwarnings("ignore::bptt_fit.GradientWarning")
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in SHORT]
-)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=MARKS.get(x, ())) for x in SHORT])
 def test_a_short_fit_improves_its_check(tmp_path, monkeypatch, name):
     settings, iterations, window, distance, share = SHORT[name]
     sample = md.sample
@@ -40,7 +38,7 @@ def test_a_short_fit_improves_its_check(tmp_path, monkeypatch, name):
     def briefly(*args, replicas, frames=1, **sizes):
         return sample(*args, replicas=max(2, replicas // 8), frames=min(frames, 64), **sizes)
 
-    if name not in SLOW:
+    if name != "crowded_shell":  # its gain needs the whole check
         monkeypatch.setattr(md, "sample", briefly)
     built = scripts.find(name)(**settings)
     if window:  # a scan would take as long as the fit

@@ -43,6 +43,7 @@ BOXES = {
 
 @pytest.mark.parametrize("backend", ["fused", "xla"])
 @pytest.mark.parametrize(("n", "dimension"), [(34, 3), (701, 2), (2300, 3)])
+@pytest.mark.optimised
 def test_every_pair_is_found(x64, backend, n, dimension):
     random = np.random.default_rng(n)
     energy = lambda position, box: interaction(backend).energy(1.0, position, box=box)
@@ -93,6 +94,7 @@ def verlet(state, params):
         ("xla", reference.ACCELERATOR, 450),
     ],
 )
+@pytest.mark.optimised
 def test_lists_follow_the_particles(x64, monkeypatch, backend, layout, n):
     monkeypatch.setattr(reference, "CPU", layout)
     states, run = window(backend, n, replicas=2)

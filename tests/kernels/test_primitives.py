@@ -215,10 +215,10 @@ def evaluate(expression, x, t):
     return (UNARY | BINARY)[name](*(evaluate(arg, x, t) for arg in args))
 
 
-@pytest.mark.parametrize("examples", [2, pytest.param(12, marks=pytest.mark.slow)])
-def test_random_functions(derivatives, x64, examples):
+@pytest.mark.slow
+def test_random_functions(derivatives, x64):
     # Shrinking would compile hundreds of kernels; a failure names its own expression.
-    @settings(max_examples=examples, phases=[Phase.generate])
+    @settings(max_examples=12, phases=[Phase.generate])
     @given(st.lists(EXPRESSIONS, min_size=10, max_size=10, unique=True))
     def check(expressions):
         functions = {str(e): lambda x, t, e=e: x[0] * evaluate(e, x, t) for e in expressions}

@@ -15,7 +15,7 @@ from bptt_fit import md
 from bptt_fit.md import potentials
 from bptt_fit.md.placement import spread_out
 
-pytestmark = pytest.mark.usefixtures("x64", "unoptimised")
+pytestmark = pytest.mark.usefixtures("x64")
 
 BACKENDS = ["fused", "xla"]
 STEPS = 12

@@ -161,7 +161,8 @@ def test_cached_force_is_recomputed_inside_the_window():
     np.testing.assert_allclose(results.grad["k"], -0.005, rtol=1e-6)
 
 
-@pytest.mark.parametrize("listed", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("listed", [False, True])
 def test_nan_gradient_of_lennard_jones_is_explained(listed):
     def make(params):
         if listed:

@@ -8,8 +8,6 @@ from scipy.spatial.transform import Rotation
 
 from bptt_fit import md
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def contact(dr, q1, q2):
     """μ² and its gradient for many pairs, by bisection on the slope in λ."""

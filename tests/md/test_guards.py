@@ -12,8 +12,6 @@ import bptt_fit as bf
 from bptt_fit import md
 from bptt_fit.md import potentials
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 KEY = jax.random.key(0)
 each_backend = pytest.mark.parametrize("backend", ["fused", "xla"])
 

@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 from bptt_fit import md
 from bptt_fit.md import potentials
 
-pytestmark = pytest.mark.usefixtures("x64", "unoptimised")
+pytestmark = pytest.mark.usefixtures("x64")
 
 # Over 400 particles, the search uses cells.
 GASES = {

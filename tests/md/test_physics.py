@@ -15,8 +15,6 @@ import bptt_fit as bf
 from bptt_fit import md
 from bptt_fit.md import potentials
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 KEY = jax.random.key(0)

@@ -19,7 +19,7 @@ from bptt_fit.md import potentials
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
     from jax_md import energy, space
 
-pytestmark = pytest.mark.usefixtures("x64", "unoptimised")
+pytestmark = pytest.mark.usefixtures("x64")
 
 R = np.linspace(0.8, 3.0, 45)
 

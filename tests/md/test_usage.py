@@ -7,8 +7,6 @@ import pytest
 from bptt_fit import md
 from bptt_fit.md import potentials
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 KEY = jax.random.key(0)
 PARAMS = {"k": 2.0}
 

@@ -94,6 +94,7 @@ def softening():
     return bf.Experiment(step, 3.0, optimizer.init, system.init, replicas=64, persistent=True)
 
 
+@pytest.mark.optimised
 def test_the_window_follows_the_parameters_and_a_resumed_run_chooses_the_same(tmp_path):
     whole = bf.train(softening, 24, tmp_path / "whole.h5", quiet=True)
     windows = whole["steps_per_window"]

@@ -45,6 +45,7 @@ def test_its_table():
 
 
 @pytest.mark.filterwarnings("ignore::bptt_fit.GradientWarning")
+@pytest.mark.optimised
 def test_it_goes_on_and_keeps_recording_what_it_did(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     old, experiment = bf.load(FORMAT_1), scripts.find(str(FORMAT_1.with_suffix(".py")))

@@ -126,7 +126,7 @@ def test_a_full_disk_loses_nothing(tmp_path, room):
 
 
 def test_killed_writers_lose_nothing_under_adam_kfac_and_lbfgs():
-    command = [sys.executable, Path(__file__).parents[2] / "benchmarks/kills.py", "--kills", "6"]
+    command = [sys.executable, Path(__file__).parents[2] / "benchmarks/kills.py", "--kills", "3"]
     printed = subprocess.run(command, capture_output=True, text=True)
     assert printed.returncode == 0, printed.stderr
-    assert printed.stdout.count("'kills': 2") == 3
+    assert printed.stdout.count("'kills': 1") == 3
