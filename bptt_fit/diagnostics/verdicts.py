@@ -48,8 +48,8 @@ _CONVERGED = Verdict(
 _RISING = Verdict(
     "rising",
     "the loss is rising",
-    "The gradient stands out from its noise, but the loss has risen. Lower the learning rate, or "
-    "check the gradient's bias with bptt-fit diagnose.",
+    "The gradient stands out from its noise, but the loss has risen. Lower the learning rate (for "
+    "optim.auto, first_step), or check the gradient's bias with bptt-fit diagnose.",
 )
 _UNCLEAR = Verdict(
     "unclear",
@@ -60,7 +60,7 @@ _WANDERING = Verdict(
     "unclear",
     "the parameters wander",
     "The gradient is zero within its noise, but the parameters still move far, so the loss hardly "
-    "holds them. Use more replicas or a lower learning rate.",
+    "holds them. Use more replicas, or a lower learning rate (for optim.auto, first_step).",
 )
 _ALONE = Verdict(
     "unclear",

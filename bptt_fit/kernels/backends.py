@@ -57,7 +57,7 @@ def _choose(
             if str(error) not in _reported:
                 _reported.add(str(error))
                 warnings.warn(
-                    "An interaction runs on the XLA back end, which is ten or more times slower "
+                    "An interaction runs on the XLA back end, which is about ten times slower "
                     f"than the fused kernel, because {error}. A script that means this can say "
                     'backend="xla".',
                     stacklevel=1,

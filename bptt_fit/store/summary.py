@@ -122,7 +122,8 @@ def _setting(value: object) -> str:
 
 def _origin(entry: dict[str, object]) -> str:
     versions: dict[str, str] = entry["versions"]  # type: ignore[assignment]
-    commit = f", commit {str(entry['git_commit'])[:10]}" if entry["git_commit"] else ""
+    digest, *dirty = str(entry["git_commit"]).partition("-")
+    commit = f", commit {digest[:10]}{''.join(dirty)}" if entry["git_commit"] else ""
     return (
         f"bptt_fit {versions['bptt_fit']}, JAX {versions['jax']}, {entry['device']}, "
         f"{entry['backend']}{commit}, {entry['date']}"
