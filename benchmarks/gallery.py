@@ -1,7 +1,8 @@
 """The gallery on ten seeds: how many pass their check, and how long a design takes.
 
-Each design is first run alone, as a user would, with empty caches and all cores. Then its seeds are
-swept. Runs are kept in `--out`, so a command that is cut short goes on.
+Each design is first run alone on all cores, as a user would: with empty caches, and again with
+another seed. Then its seeds are swept. Runs are kept in `--out`, so a command that is cut short
+goes on.
 """
 
 import argparse
@@ -37,27 +38,33 @@ DESIGNS = {
 PICTURED = ("curvature", "shape", "shell", "water", "protocol", "honeycomb")
 
 
-def seconds_alone(folder, script, settings):
+def seconds(command, cache):
     """Of the whole command: imports, compiling, the fit, the check and the picture."""
+    environment, start = os.environ | {"BPTT_FIT_CACHE": cache}, time.perf_counter()
+    subprocess.run(command, cwd=cache, env=environment, capture_output=True, check=True)
+    return time.perf_counter() - start
+
+
+def seconds_alone(folder, script, settings):
+    """Of a first run and of a second."""
     if not (kept := folder / "seconds.json").exists():
         command = [Path(sys.executable).with_name("bptt-fit"), "run", script]
         command += [f"--set={name}={value}" for name, value in settings.items()]
         with tempfile.TemporaryDirectory() as empty:
-            environment, start = os.environ | {"BPTT_FIT_CACHE": empty}, time.perf_counter()
-            subprocess.run(command, cwd=empty, env=environment, capture_output=True, check=True)
+            times = [seconds([*command, f"--seed={seed}"], empty) for seed in (0, 1)]
         folder.mkdir(parents=True, exist_ok=True)
-        kept.write_text(json.dumps(time.perf_counter() - start))
-    return f"{json.loads(kept.read_text()):.0f}"
+        kept.write_text(json.dumps(times))
+    return [f"{each:.0f}" for each in json.loads(kept.read_text())]
 
 
 def row(name, out, seeds, timed):
     script, settings, results = DESIGNS[name]
-    alone = seconds_alone(out / name, script, settings) if timed else ""
+    alone = seconds_alone(out / name, script, settings) if timed else ["", ""]
     table = bf.sweep(find(script), None, out / name, settings=settings, seeds=range(seeds)).table()
     span = lambda column: f"{table[column].min():.3g} to {table[column].max():.3g}"
     checks = "; ".join(f"{result} {span(result)}" for result in results)
     passed = f"{table['passed'].eq(True).sum()} of {len(table)}"
-    return name, passed, checks, span("iterations"), alone
+    return name, passed, checks, span("iterations"), *alone
 
 
 def draw(out, path):
@@ -88,7 +95,8 @@ def main():
     args = parser.parse_args()
     rows = [row(name, args.out, args.seeds, not args.untimed) for name in args.designs]
     print(f"{measure.machine()}.\n")
-    print(measure.table(["design", "seeds that pass", "check", "iterations", "alone, s"], rows))
+    header = ["design", "seeds that pass", "check", "iterations", "first run, s", "second, s"]
+    print(measure.table(header, rows))
     if args.picture:
         draw(args.out, args.picture)
 
