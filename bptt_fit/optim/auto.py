@@ -19,7 +19,7 @@ _BOOST = 1.5
 _TURNS_TO_HALVE = 4
 # A stiffness or a length is singular at zero, and must not be thrown across it.
 _MOST_LOST = 0.25  # of a leaf's norm, in one step
-_NEAR_ZERO = 0.05  # of its starting norm
+_NEAR_ZERO = 0.01  # of its starting norm
 
 
 class Travel(NamedTuple):

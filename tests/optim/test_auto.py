@@ -41,8 +41,9 @@ def test_no_choice_of_units_changes_the_path():
     np.testing.assert_allclose(path(2.0**-30, 2.0**20, 2.0**-40), path(1, 1, 1), atol=1e-5)
 
 
-def test_a_stiffness_is_not_thrown_across_zero():
-    path = descend(lambda k: (1 / k - 4) ** 2, 10.0)
+@pytest.mark.parametrize("start", [9.0, 10.0, 11.0])
+def test_a_stiffness_is_not_thrown_across_zero(start):
+    path = descend(lambda k: (1 / k - 4) ** 2, start)
     assert path.min() > 0 and path[0, -1] == pytest.approx(0.25, rel=1e-3)
 
 
