@@ -1,7 +1,7 @@
 """The cell that particles live in. It computes in the library of its box, NumPy's or JAX's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -80,6 +80,10 @@ class Cell:
         """The least height of a periodic axis. Within half of it, nearest images are unique."""
         return self._xp.where(np.array(self.periodic), self.heights, np.inf).min()
 
+    def with_vectors(self, vectors: Any) -> Self:
+        """The same kind of cell on other `vectors` `[d, d]`. Sides take only their diagonal."""
+        return replace(self, box=vectors if self.is_slanted else vectors.diagonal())
+
     def fractions(self, position: Any) -> Any:
         """`position` `[..., d]`, as multiples of the vectors."""
         if self.is_slanted:
@@ -106,6 +110,10 @@ class Cell:
             return self.where_periodic(position % self.box, position)
         cells = self._xp.floor(self.fractions(position))
         return position - self.cartesian(self.where_periodic(cells))
+
+    def cells_away(self, position: Any) -> Any:
+        """The whole cells between the origin and `position` `[..., d]`."""
+        return self._xp.trunc(self.where_periodic(self.fractions(position)))
 
     def images(self, displacement: Any) -> Any:
         """The whole cells by which `displacement` `[..., d]` is longer than its `nearest` copy."""

@@ -42,6 +42,15 @@ _MOST_NOISE, _MOST_DRIFT = 0.025, 0.01  # in λ. The drift may also be three tim
 _LARGEST_MOLECULE = 32  # particles; a larger one is stretched with the box
 _OWN_NOISE = np.array([0, 0x9E3779B9], np.uint32)
 
+_SHRUNK = (
+    "The box has shrunk to less than twice the cutoff, so pairs are missed. Use more particles or "
+    "a shorter cutoff. In a liquid, axes that are coupled apart wander, so couple them together."
+)
+_BOILED = (
+    "The box has grown a million times over: nothing holds the particles together at this "
+    "pressure. Raise it, or lower kT."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Barostat:
@@ -83,6 +92,12 @@ class Barostat:
                 f"pressure(params, time) must return one number; got shape {jnp.shape(pressure)}."
             )
         return jnp.asarray(pressure, time.dtype)
+
+    def faults(self, cell: Cell, start: Cell) -> dict[str, Any]:
+        return {
+            _SHRUNK: interactions.too_small(self.interaction, cell),
+            _BOILED: cell.volume > 1e6 * start.volume,
+        }
 
     def advance(
         self,

@@ -226,9 +226,14 @@ def sized(
 
 
 def term_faults(interaction: Interaction, params: Params, cell: Cell) -> dict[str, Any]:
+    return of_any_term(interaction, lambda term: term.faults(params, cell))
+
+
+def of_any_term(interaction: Interaction, flags: Callable[[Term], Flags]) -> dict[str, Any]:
+    """Each of the terms' `flags`, raised if any term raises it."""
     found: dict[str, Any] = {}
     for term in terms_of(interaction):
-        found |= {k: found.get(k, False) | x for k, x in term.faults(params, cell).items()}
+        found |= {sentence: found.get(sentence, False) | x for sentence, x in flags(term).items()}
     return found
 
 

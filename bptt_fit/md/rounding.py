@@ -22,8 +22,7 @@ def whole_cells(position: jax.Array, cell: Cell) -> jax.Array:
     """`whole_periods`, along each periodic axis of a cell."""
     if not cell.is_slanted:
         return jnp.asarray(cell.where_periodic(whole_periods(position, cell.box)))
-    cells = jnp.trunc(cell.where_periodic(cell.fractions(position)))
-    return jnp.asarray(jax.lax.optimization_barrier(cell.cartesian(cells)))
+    return jnp.asarray(jax.lax.optimization_barrier(cell.cartesian(cell.cells_away(position))))
 
 
 def with_error(value: jax.Array, error: jax.Array | None) -> jax.Array:

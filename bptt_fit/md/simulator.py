@@ -32,7 +32,7 @@ from bptt_fit.md import (
 from bptt_fit.md.barostat import Barostat
 from bptt_fit.md.coordinates import Packed
 from bptt_fit.md.interactions import Interaction
-from bptt_fit.md.state import Particles, cell_of, key_words
+from bptt_fit.md.state import Particles, cell_of, check_state, key_words
 from bptt_fit.md.terms.lists import ListTerm
 from bptt_fit.parts import Composed
 from bptt_fit.trees import is_traced, reads_first, shapes
@@ -44,14 +44,6 @@ _LONGEST_CALL = 1000
 _RUNAWAY = (
     "Particles are flying apart: one crosses half of the box in a step, or is 10,000 boxes away. "
     "Lower dt, or start from a state without overlaps."
-)
-_SHRUNK = (
-    "The box has shrunk to less than twice the cutoff, so pairs are missed. Use more particles or "
-    "a shorter cutoff. In a liquid, axes that are coupled apart wander, so couple them together."
-)
-_BOILED = (
-    "The box has grown a million times over: nothing holds the particles together at this "
-    "pressure. Raise it, or lower kT."
 )
 _ACTIVE = (
     "its md.{} term has no energy, so it samples no Boltzmann distribution. If that force is a "
@@ -138,16 +130,14 @@ class Simulator(Composed):
             stride = state.momentum * self.numbers.dt / state.mass[..., None]
             runaway |= jnp.any(jnp.abs(cell.above_faces(stride)) > sizes / 2)
         kT = self._kT(self.numbers, params, state.time - self.numbers.dt / 2)
-        too_small = _SHRUNK if self.barostat else interactions.SMALL_BOX
+        of_box = {interactions.SMALL_BOX: interactions.too_small(self.interaction, cell)}
         flags = {
             interactions.OVERFLOW: state.overflowed,
             _RUNAWAY: runaway,
-            too_small: interactions.too_small(self.interaction, cell),
+            **(self.barostat.faults(cell, self.cell) if self.barostat else of_box),
             **interactions.term_faults(self.interaction, self.schedule(params, state.time), cell),
             _NEGATIVE_KT: kT < 0,
         }
-        if self.barostat:
-            flags[_BOILED] = cell.volume > 1e6 * self.cell.volume
         if self._linked:
             flags[long_bonds.TOO_LONG] = self._has_long_bonds(params, state, kT)
         if spinning.is_top(self.inertia, self.cell.dimension) and self.integrator.has_momenta:
@@ -160,10 +150,9 @@ class Simulator(Composed):
         kT = self._kT(self.numbers, params, start)
         dimension = self.cell.dimension
         spacing = float(self.cell.volume / self.n) ** (1 / dimension)
-        flags: dict[str, Any] = {}
-        for term in interactions.terms_of(self.interaction):
-            for sentence, flag in term.cautions(at_start, dimension, kT, spacing).items():
-                flags[sentence] = flags.get(sentence, False) | flag
+        flags = interactions.of_any_term(
+            self.interaction, lambda term: term.cautions(at_start, dimension, kT, spacing)
+        )
         if self.inertia is not None and not self.integrator.has_momenta:
             flags[spinning.TOO_FAR] = spinning.turns_too_far(
                 self.inertia,
@@ -257,37 +246,11 @@ class Simulator(Composed):
 
     def _check(self, state: Particles) -> None:
         """Refuse a state that `init` could not have made."""
-        if not isinstance(state, Particles):
-            raise TypeError(
-                f"Expected the state from dynamics.init, but got {type(state).__name__}. The "
-                "order is (params, state)."
-            )
-        d = self.cell.dimension
-        turn, spin = ((self.n, 4), (self.n, 3)) if d == 3 else ((self.n,), (self.n,))
         oriented, inertial = self.inertia is not None, self.integrator.has_momenta
-        found = shapes(state)
-        expected = {
-            "position": (self.n, d),
-            "orientation": turn if oriented else None,
-            "momentum": (self.n, d) if inertial else None,
-            "angular_momentum": spin if oriented and inertial else None,
-            "box": (d, d) if found.get("box") == (d, d) else (d,),
-        }
-        for name, shape in expected.items():
-            if found.get(name) != shape:
-                raise ValueError(
-                    f"The state's {name} has shape {found.get(name)}, but one replica of this "
-                    f"system has {shape}. Start from this system's init, copy other fields in "
-                    "with state.replace, and use jax.vmap for several replicas."
-                )
-        if (periodic := cell_of(state).periodic) != self.cell.periodic:
-            raise ValueError(
-                f"The state has periodic={periodic}, but this system has {self.cell.periodic}. "
-                "Start from this system's init, and copy other fields in with state.replace."
-            )
+        check_state(state, self.n, self.cell, oriented=oriented, inertial=inertial)
         if not self.barostat:  # under one, it is a fault
             cutoff = interactions.longest_cutoff(self.interaction)
-            arguments.fits_box("The cutoff", cutoff, state.box, periodic)
+            arguments.fits_box("The cutoff", cutoff, state.box, self.cell.periodic)
         self._check_scales(jnp.result_type(state.position, jnp.float32))
 
     @cached_property

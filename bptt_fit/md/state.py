@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from bptt_fit.cell import Cell, periodic_axes
-from bptt_fit.trees import is_key
+from bptt_fit.trees import is_key, shapes
 
 
 @jax.tree_util.register_dataclass
@@ -90,3 +90,34 @@ def key_words(key: Any) -> jax.Array:
     if words.ndim == 0 or words.shape[-1] < 2:
         raise ValueError(f"key must be a key, such as jax.random.key(1); got {key!r}.")
     return words[..., -2:]
+
+
+def check_state(state: Particles, n: int, cell: Cell, *, oriented: bool, inertial: bool) -> None:
+    """Refuse what is not one replica of `n` such particles in such a cell."""
+    if not isinstance(state, Particles):
+        raise TypeError(
+            f"Expected the state from dynamics.init, but got {type(state).__name__}. The "
+            "order is (params, state)."
+        )
+    d = cell.dimension
+    turn, spin = ((n, 4), (n, 3)) if d == 3 else ((n,), (n,))
+    found = shapes(state)
+    expected = {
+        "position": (n, d),
+        "orientation": turn if oriented else None,
+        "momentum": (n, d) if inertial else None,
+        "angular_momentum": spin if oriented and inertial else None,
+        "box": (d, d) if found.get("box") == (d, d) else (d,),
+    }
+    for name, shape in expected.items():
+        if found.get(name) != shape:
+            raise ValueError(
+                f"The state's {name} has shape {found.get(name)}, but one replica of this "
+                f"system has {shape}. Start from this system's init, copy other fields in "
+                "with state.replace, and use jax.vmap for several replicas."
+            )
+    if (periodic := cell_of(state).periodic) != cell.periodic:
+        raise ValueError(
+            f"The state has periodic={periodic}, but this system has {cell.periodic}. "
+            "Start from this system's init, and copy other fields in with state.replace."
+        )

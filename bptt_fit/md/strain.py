@@ -5,7 +5,7 @@ They are sums like the energy's own, so they and their gradients run on either b
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -110,10 +110,8 @@ class Uniform(Strain):
         return item._replace(links=[self._of(link, amount) for link in item.links], origin=origin)
 
     def of_system(self, system: System, amount: jax.Array) -> System:
-        cell = system.cell
-        vectors = self._of(cell.vectors, amount)
-        box = vectors if cell.is_slanted else vectors.diagonal()
-        return System(self._of(system.position, amount), replace(cell, box=box))
+        position, cell = system
+        return System(self._of(position, amount), cell.with_vectors(self._of(cell.vectors, amount)))
 
     def _of(self, vectors: jax.Array, amount: jax.Array) -> jax.Array:
         if self.dimension is None:
@@ -161,8 +159,7 @@ class Path(Strain):
     def of_system(self, system: System, amount: jax.Array) -> System:
         position, cell = system
         shift = 0.0 if self.moves is None else self.moves[:, : cell.dimension]
-        box = self._of(cell.vectors, 0.0, amount)
-        moved = replace(cell, box=box if cell.is_slanted else box.diagonal())
+        moved = cell.with_vectors(self._of(cell.vectors, 0.0, amount))
         return System(self._of(position, shift, amount), moved)
 
     def _of(self, vectors: jax.Array, shift: Any, amount: jax.Array) -> jax.Array:

@@ -45,7 +45,7 @@ class Surroundings:
         pressure: jax.Array | None = None,
     ) -> Self:
         position = coordinates[:, : cell.dimension]
-        images = jnp.trunc(cell.where_periodic(cell.fractions(position)))
+        images = cell.cells_away(position)
         near = coordinates.at[:, : cell.dimension].subtract(cell.cartesian(images))
         length = _spacing(position, cell, interactions.longest_cutoff(interaction))
         return cls(interaction, params, near, images, cell, pressure, lax.stop_gradient(length))
@@ -122,14 +122,13 @@ class Surroundings:
         return there if self.pressure is None else there._strained(deformation)
 
     def _strained(self, deformation: jax.Array) -> Self:
-        """With each vector v at v F. A box that is its sides takes only the diagonal."""
+        """With each vector v at v F."""
         d = self.cell.dimension
         times = lambda vectors: (vectors[..., None] * deformation).sum(-2)
-        box = times(self.cell.vectors)
         return replace(
             self,
             coordinates=self.coordinates.at[:, :d].set(times(self.coordinates[:, :d])),
-            cell=replace(self.cell, box=box if self.cell.is_slanted else box.diagonal()),
+            cell=self.cell.with_vectors(times(self.cell.vectors)),
         )
 
 

@@ -72,6 +72,7 @@ def coulomb(
         cutoff=cutoff,
         prefactor=prefactor,
         tolerance=tolerance,
+        is_learned=callable(charges),
         exclude=arguments.exclusions(exclude),
         max_neighbors=max_neighbors,
     )
@@ -84,6 +85,7 @@ class Coulomb(NeighborTerm):
 
     prefactor: float
     tolerance: float
+    is_learned: bool
     waves: ewald.Waves | None = None
     latest: dict[int, Cell] = field(default_factory=dict)
     """For each number of particles, the last box that was known. It stands in for a traced one."""
@@ -115,7 +117,7 @@ class Coulomb(NeighborTerm):
             )
         waves = ewald.Waves.cheapest(n, self.latest[n], float(self.cutoff), self.tolerance)
         if (n, waves) not in self._variants:
-            data = np.arange(n) if self.per_particle is None else self.per_particle
+            data = np.arange(n) if self.is_learned else self.per_particle
             self._variants[n, waves] = replace(self, waves=waves, per_particle=data)
         return self._variants[n, waves]
 
@@ -141,7 +143,8 @@ class Coulomb(NeighborTerm):
 
     @property
     def _alpha(self) -> float:
-        return ewald.sharpness(self.tolerance) / float(self.cutoff)
+        assert self.waves is not None
+        return self.waves.alpha
 
     def _check(self, cell: Cell) -> None:
         if cell.dimension != 3:
@@ -155,8 +158,7 @@ class Coulomb(NeighborTerm):
         return charges
 
     def _product(self, params: Params, item: Item) -> Any:
-        is_learned = self.per_particle.dtype.kind == "i"
-        first, second = (self._charges(params)[x] if is_learned else x for x in item.data)
+        first, second = (self._charges(params)[x] if self.is_learned else x for x in item.data)
         return self.prefactor * first * second
 
     def _near(self, params: Params, item: Item) -> Any:

@@ -64,30 +64,29 @@ class Listed(ListTerm):
         if self.oriented:
             return False
 
-        def energy(links: Any, origin: Any, row: Any) -> Any:
-            return self.energy(params, Item(list(links), origin=lambda: origin), row)
-
         # Each link is tried at other lengths, in the direction that it was given.
         given, short = (jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (links, nearest))
         shares = jnp.where(short < given, short / given, 1)
         tried = jnp.stack([x * links for x in (1, shares, (1 + shares) / 2, 2 - shares)])
-        found = jax.vmap(jax.vmap(energy), (0, None, None))(tried, origins, self.per_item)
+        found = self._energies(params, tried, [], origins)
         return found[0] < found[1:].min(0)
 
     def pulls_beyond(self, params: Params, now: Stretch) -> Any:
         """Tries each link that has crossed at half of the box, beyond it, and turned round."""
 
-        def energy(links: Any, turns: Any, origin: Any, row: Any) -> Any:
-            return self.energy(params, Item(list(links), list(turns), origin=lambda: origin), row)
-
-        def energies(links: jax.Array) -> Any:
-            return jax.vmap(energy)(links, now.turns, now.origins, self.per_item)
-
         def is_felt(which: jax.Array) -> jax.Array:
             changes = (now.crossed & (jnp.arange(now.crossed.shape[1]) == which))[..., None]
             half = now.half * now.links / jnp.linalg.norm(now.links, axis=-1, keepdims=True)
             tried = [jnp.where(changes, x * half, now.links) for x in (1, 1.5, -1)]
-            found = jax.vmap(energies)(jnp.stack([now.links, *tried]))
+            found = self._energies(params, jnp.stack([now.links, *tried]), now.turns, now.origins)
             return long_bonds.is_felt(found[0], found[1], found[2:], now.kT)
 
         return jax.lax.map(is_felt, jnp.arange(now.crossed.shape[1])).any()
+
+    def _energies(self, params: Params, links: jax.Array, turns: Any, origins: Any) -> jax.Array:
+        """`[trial, item]`, for `links` `[trial, item, k − 1, d]`."""
+
+        def energy(links: Any, turns: Any, origin: Any, row: Any) -> Any:
+            return self.energy(params, Item(list(links), list(turns), origin=lambda: origin), row)
+
+        return jax.vmap(lambda x: jax.vmap(energy)(x, turns, origins, self.per_item))(links)
