@@ -93,7 +93,9 @@ def compare(n, dimension, rounds):
     for name, given in (cases | {"the minimum itself": (diameters, packed)}).items():
         times = measure.medians([partial(program, *given) for program in programs], rounds)
         shown = (f"{1e3 * time:,.0f}" for time in times)
-        rows.append([f"{dimension}D", name, *shown, f"{times[1] / times[0]:.1f}×"])
+        megabytes = measure.peak_megabytes(programs[0].lower(*given).compile(), *given)
+        gain = f"{times[1] / times[0]:.1f}×"
+        rows.append([f"{dimension}D", name, *shown, gain, f"{megabytes:.1f}"])
     return rows
 
 
@@ -108,7 +110,8 @@ def main():
     jax.config.update("jax_enable_x64", True)
     rows = [row for d in (2, 3) for row in compare(options.particles, d, options.rounds)]
     print(f"{measure.machine()}. {options.particles:,} particles.\n")
-    print(measure.table(["packing", "start", "bptt_fit, ms", "jax-md, ms", "gain"], rows))
+    header = ["packing", "start", "bptt_fit, ms", "jax-md, ms", "gain", "bptt_fit, MB"]
+    print(measure.table(header, rows))
 
 
 if __name__ == "__main__":
