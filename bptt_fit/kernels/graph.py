@@ -163,6 +163,8 @@ class Graph:
         if all(arg.is_constant for arg in args):
             with np.errstate(all="ignore"):
                 return Value(float(_FUNCTIONS[function](*(arg.factor for arg in args))))
+        if function == "abs":
+            args = (Value(1.0, args[0].node),)
         if function in ("max", "min"):
             args = tuple(sorted(args, key=lambda arg: (-arg.node, arg.factor)))
         return self.node(function, args)

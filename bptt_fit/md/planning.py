@@ -24,14 +24,15 @@ class Situation:
     """Where the particles are, and the parameters at each stage of a run.
 
     Attributes:
-        leading: attributes `[n, k]` to go before those of the terms.
+        extra: further attributes `[n, k]`. They go last, since a 3D point's first one is loaded
+            with its position, and is better spent on a pair's species.
         shift: `[n, d]`, what was taken off the positions, in whole boxes.
     """
 
     params_at: Callable[[jax.Array], Params]
     coordinates: jax.Array
     cell: Cell
-    leading: Sequence[jax.Array] = ()
+    extra: Sequence[jax.Array] = ()
     shift: jax.Array | None = None
 
 
@@ -41,8 +42,8 @@ def plan(
     """The plan for some terms, each with the sums wanted of it. An energy has this `shape`."""
     (n, moving), dtype = now.coordinates.shape, now.coordinates.dtype
     own = [x for term, _ in sums for x in attributes.columns(term.per_particle, dtype)]
-    carried = jnp.concatenate([jnp.zeros((n, 0), dtype), *now.leading, *own], axis=1)
-    ranges: list[tuple[int, int] | None] = [None] * sum(x.shape[1] for x in now.leading)
+    carried = jnp.concatenate([jnp.zeros((n, 0), dtype), *own, *now.extra], axis=1)
+    ranges: list[tuple[int, int] | None] = []
     ends = np.cumsum([0, *(sum(one.densities for one in its) for _, its in sums)]).tolist()
     groups: list[kernels.Group] = []
     passes, whole = [], []
@@ -57,6 +58,7 @@ def plan(
                 groups.append(one.over)
             function = _of_item(term, one, columns, now)
             passes.append(kernels.Pass(function, groups.index(one.over), one.gives))
+    ranges += [None] * (carried.shape[1] - len(ranges))
     return kernels.Plan(
         groups=tuple(groups),
         passes=tuple(passes),
@@ -102,7 +104,7 @@ def _of_item(term: Term, one: Sum, columns: _Columns, now: Situation) -> kernels
             [row[own] for row in densities],
             number.astype(jnp.int32),
             partial(origin, rows[0], number.astype(jnp.int32)),
-            [row[moving : moving + sum(x.shape[1] for x in now.leading)] for row in rows],
+            [row[columns.width - sum(x.shape[1] for x in now.extra) :] for row in rows],
         )
         found = jax.tree.map(lambda x: x.astype(dtype), one.function(now.params_at(stage), item))
         if one.gives is Gives.DENSITIES:

@@ -359,8 +359,9 @@ class Simulator(Composed):
         }
 
         def move(stage: Any, q: Any, p: Any, attributes: Any, noise: Any) -> Any:
-            ends = np.cumsum([columns.shape[1] for columns in own.values()], dtype=int)
-            found = dict(zip(own, jnp.split(attributes, ends), strict=False))
+            starts = np.cumsum([0, *(columns.shape[1] for columns in own.values())])
+            pieces = jnp.split(attributes, starts[:-1] + len(attributes) - starts[-1])
+            found = dict(zip(own, pieces[1:], strict=True))
             mass, inertia = (found.get(name, value) for name, (value, _) in inertias.items())
             kT = self._kT(numbers, params, time_at(stage.astype(dt.dtype) + 0.5))
             body = lambda part, *rest: moves.Body(q[part], p[part], noise[part], *rest)

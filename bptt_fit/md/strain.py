@@ -125,7 +125,7 @@ class Path(Strain):
 
     Attributes:
         strain: S, as a matrix or as its diagonal.
-        moves: `[n, k]`, each particle's u and then any ω, which an item has as `leading`; or None.
+        moves: `[n, k]`, each particle's u and then any ω, which an item has as `extra`; or None.
     """
 
     strain: jax.Array
@@ -145,10 +145,10 @@ class Path(Strain):
 
     def of_item(self, item: Item, amount: jax.Array) -> Item:
         d = len(self.strain)
-        shifts = [0.0 if self.moves is None else row[:d] for row in item.leading]
+        shifts = [0.0 if self.moves is None else row[:d] for row in item.extra]
         steps, spins = (
             zip(item.links, pairwise(shifts), strict=True),
-            zip(item.turns, item.leading, strict=True),
+            zip(item.turns, item.extra, strict=True),
         )
         return item._replace(
             links=[self._of(link, b - a, amount) for link, (a, b) in steps],

@@ -61,9 +61,9 @@ class Surroundings:
         return jnp.zeros(len(self.coordinates) * self._freedoms + strains, self.coordinates.dtype)
 
     def find(
-        self, quantity: interactions.Quantity, *leading: jax.Array
+        self, quantity: interactions.Quantity, *extra: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        place = self.coordinates, self.cell, leading, self.cell.cartesian(self.images)
+        place = self.coordinates, self.cell, extra, self.cell.cartesian(self.images)
         return quantity.of(self.interaction, planning.Situation(lambda _: self.params, *place))
 
     def work(self) -> jax.Array:

@@ -17,6 +17,8 @@ namespace ffi = xla::ffi;
 
 // Starting a thread takes as long as about this many steps of one particle.
 constexpr size_t kLeastWorkToShare = 4096;
+// Every call makes its neighbour lists, which takes as long as about this many steps.
+constexpr size_t kStepsOfASearch = 4;
 
 inline std::mutex registry_mutex;
 inline std::map<int64_t, Routine> registry;
@@ -190,7 +192,9 @@ inline ffi::Error execute(ffi::RemainingArgs args, ffi::RemainingRets rets, std:
                                Arrays(reads[index]), Arrays(writes[index])});
   }
 
-  const bool share = replicas * common.shape.n * size_t(steps + 1) >= kLeastWorkToShare;
+  const bool searches = std::any_of(cutoffs.begin(), cutoffs.end(), [](double x) { return x > 0; });
+  const size_t stages = size_t(steps + 1) + (searches ? kStepsOfASearch : 0);
+  const bool share = replicas * common.shape.n * stages >= kLeastWorkToShare;
   const int threads = share ? std::max(1, thread_budget() / int(devices)) : 1;
   return run_replicas(replicas, common.shape.parts(), threads, [&](size_t replica) {
     return job_for(common, in, out, periodic.begin(), replica);

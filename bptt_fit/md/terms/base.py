@@ -28,7 +28,7 @@ class Item(NamedTuple):
         densities: each member's, as the term's sums have given them.
         number: its row in a term's list.
         origin: `() ->` the first member's unwrapped position, in a term over a list.
-        leading: each member's attributes that belong to no term.
+        extra: each member's attributes that belong to no term.
     """
 
     links: Sequence[jax.Array]
@@ -37,7 +37,7 @@ class Item(NamedTuple):
     densities: Sequence[jax.Array] = ()
     number: Any = 0
     origin: Callable[[], Any] = lambda: 0.0
-    leading: Sequence[jax.Array] = ()
+    extra: Sequence[jax.Array] = ()
 
     @property
     def frames(self) -> list[jax.Array]:
