@@ -33,7 +33,7 @@ def add_commands(commands: Any) -> None:
         "out",
         metavar="FILE",
         help=".gsd, .h5md or .xyz: particles; .table: the potential, for LAMMPS; .csv: the "
-        "history, or the table of a sweep's folder",
+        "history, or the table of a sweep's folder; no suffix: a coarse-grained model's folder",
     )
     add(
         "--source",

@@ -4,7 +4,7 @@ A format's reader only finds what the file says. Whatever is common to the forma
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -56,19 +56,39 @@ def cut_short(number: int) -> InputError:
     )
 
 
-def chosen(count: int, index: slice) -> range:
-    """The numbers of the frames that `index` takes of `count`, in the file's order."""
-    numbers = range(count)[index]
-    return numbers if numbers.step > 0 else numbers[::-1]
+@dataclass(frozen=True)
+class Choice:
+    """Which frames to read, and whether they are held all `at_once` or a piece at a time."""
+
+    index: slice
+    at_once: bool
+
+    def numbers(self, count: int) -> range:
+        """Those that are taken of `count` frames, in the file's order."""
+        numbers = range(count)[self.index]
+        return numbers if numbers.step > 0 else numbers[::-1]
+
+    def check_size(self, count: int, n: int) -> None:
+        """Refuse a trajectory that would not fit in memory, before reading it."""
+        if self.at_once and 3 * count * n > MAX_NUMBERS:
+            raise InputError(
+                f"it has {count:,} frames of {n:,} particles, and the limit is {MAX_NUMBERS:,} "
+                "coordinates: choose fewer with frames=slice(...), or read it with pieces="
+            )
 
 
-def check_size(count: int, n: int) -> None:
-    """Refuse a trajectory that would not fit in memory, before reading it."""
-    if 3 * count * n > MAX_NUMBERS:
-        raise InputError(
-            f"it has {count:,} frames of {n:,} particles, and the limit is {MAX_NUMBERS:,} "
-            "coordinates: choose fewer with frames=slice(...)"
-        )
+def in_pieces(found: Iterable[FileFrame], size: int) -> Iterator[list[FileFrame]]:
+    """`size` frames at a time, or fewer at the end. All must hold the same particles."""
+    frames = map(_by_id, found)
+    first = next(frames, None)
+    piece = [] if first is None else [first]
+    for frame in frames:
+        if len(piece) == size:
+            _check_alike(piece[0], frame)
+            yield piece
+            piece = []
+        piece.append(frame)
+    yield piece
 
 
 def collect(found: Iterable[FileFrame], box: np.ndarray | None, *, backwards: bool) -> Frames:

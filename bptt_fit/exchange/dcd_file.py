@@ -7,10 +7,10 @@ from MDAnalysis.coordinates.DCD import DCDReader
 from MDAnalysis.lib.formats.libdcd import DCDFile
 
 from bptt_fit.exchange import mdanalysis
-from bptt_fit.exchange.collecting import FileFrame, check_size, chosen, cut_short
+from bptt_fit.exchange.collecting import Choice, FileFrame, cut_short
 
 
-def read(path: Path, index: slice) -> Iterator[FileFrame]:
+def read(path: Path, choice: Choice) -> Iterator[FileFrame]:
     # The reader gives no steps, and always converts its times as if they were CHARMM's.
     with DCDFile(str(path)) as file:
         header = file.header
@@ -19,8 +19,8 @@ def read(path: Path, index: slice) -> Iterator[FileFrame]:
     with mdanalysis.quietly():
         reader = DCDReader(str(path), convert_units=False)
     with reader:
-        numbers = chosen(len(reader) + bool(is_cut), index)
-        check_size(len(numbers), reader.n_atoms)
+        numbers = choice.numbers(len(reader) + bool(is_cut))
+        choice.check_size(len(numbers), reader.n_atoms)
         for number in numbers:
             if number == len(reader):
                 raise cut_short(number)

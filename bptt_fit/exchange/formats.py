@@ -1,14 +1,18 @@
 """`export` and `read_frames`, which choose a format by the file's suffix."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from bptt_fit.cell import Box, Cell
+from bptt_fit.checks import check_count
 from bptt_fit.errors import InputError
-from bptt_fit.exchange.collecting import collect
+from bptt_fit.exchange import bead_model
+from bptt_fit.exchange.collecting import Choice, collect, in_pieces
 from bptt_fit.exchange.frames import Frames, of_run
 from bptt_fit.store import Run
 from bptt_fit.store.files import publishing, sole_writer
@@ -50,7 +54,8 @@ def export(
     Args:
         run: a run, or its path. For `.csv`, also a sweep or its folder, to write its table.
         out: `.gsd`, `.h5md` or `.xyz` for the particles; `.table` for the pair potential, as LAMMPS
-            reads it; `.csv` for the history.
+            reads it; `.csv` for the history. For a run of `cg.fit`, a name with no suffix gives
+            a folder with the model for LAMMPS and VOTCA.
         source: which particles: `"trajectory"`, `"snapshot"` or `"evaluation"`. By default, the
             first of these that the run has.
         overwrite: replace a file that is at `out` already.
@@ -59,6 +64,8 @@ def export(
     path = Path(out).expanduser()
     if isinstance(stored, Sweep) and path.suffix.lower() != ".csv":
         raise InputError(f"a sweep can be written only as .csv: for {path}, name one of its runs")
+    if path.suffix.lower() not in _WRITERS and bead_model.GROUP in stored:
+        return _export_folder(bead_model.files(stored), path, overwrite)
     module = _module(path, path.suffix.lower(), _WRITERS)
     content = of_run(stored, source) if path.suffix.lower() in _TRAJECTORIES else stored
     if (
@@ -70,11 +77,22 @@ def export(
         )
     with sole_writer(path):
         if path.exists() and (not overwrite or path.samefile(stored.path)):
-            raise InputError(
-                f"{path} exists: choose another name, or pass --overwrite (overwrite=True)"
-            )
+            raise _taken(path)
         with publishing(path) as draft:
             module.write(Path(draft.name), content)
+
+
+def _export_folder(files: dict[str, str], folder: Path, overwrite: bool) -> None:
+    """Other files in the folder are left alone."""
+    if not overwrite and (taken := [x for x in files if (folder / x).exists()]):
+        raise _taken(folder / taken[0])
+    for name, text in files.items():
+        with sole_writer(folder / name), publishing(folder / name) as draft:
+            Path(draft.name).write_text(text, encoding="ascii")
+
+
+def _taken(path: Path) -> InputError:
+    return InputError(f"{path} exists: choose another name, or pass --overwrite (overwrite=True)")
 
 
 def read_frames(
@@ -82,7 +100,8 @@ def read_frames(
     frames: slice = slice(None),
     *,
     box: Box | None = None,
-) -> Frames:
+    pieces: int | None = None,
+) -> Any:
     """Particles from another program's file, to start from or to fit to.
 
     No unit is converted. Particles are sorted by id and unwrapped, if the file has ids and images.
@@ -92,6 +111,8 @@ def read_frames(
             `.dump`, `.lammpstrj` or `.data`; `.gro`, `.xtc`, `.trr`, `.dcd` or `.pdb`.
         frames: which to read, such as `slice(-1, None)` for the last.
         box: the 2 or 3 sides or vectors, for a file that has none. They replace a file's own.
+        pieces: for a file larger than memory, the number of frames to hold at a time. The result
+            is then an iterator over such pieces.
 
     Returns:
         An object with `position` `[frame, n, d]`; `box` `[frame, d]`, or `[frame, d, d]` if it is
@@ -102,6 +123,8 @@ def read_frames(
     if not isinstance(frames, slice):
         raise TypeError(f"frames must be a slice, such as slice(-1, None); got {frames!r}")
     backwards = range(0)[frames].step < 0
+    if pieces is not None and backwards:
+        raise InputError("pieces are read from first to last: give frames a step above zero")
     sides = None if box is None else Cell.checked(box).box
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
@@ -110,8 +133,23 @@ def read_frames(
         suffix = f".{prefix}"
     module = _module(path, suffix, _READERS)
     path.open("rb").close()  # so that a missing file is reported as one, by every library
+    with _reading(path, suffix):
+        found = module.read(path, Choice(frames, at_once=pieces is None))
+        if pieces is None:
+            return collect(found, sides, backwards=backwards)
+
+    def each_piece(size: int) -> Iterator[Frames]:
+        with _reading(path, suffix):
+            yield from (collect(x, sides, backwards=False) for x in in_pieces(found, size))
+
+    return each_piece(check_count("pieces", pieces, 1))
+
+
+@contextmanager
+def _reading(path: Path, suffix: str) -> Iterator[None]:
+    """Names the file in any error."""
     try:
-        return collect(module.read(path, frames), sides, backwards=backwards)
+        yield
     except InputError as error:
         raise InputError(f"cannot use {path}: {error}") from None
     except (OSError, EOFError, LookupError, RuntimeError, ValueError, StopIteration) as error:

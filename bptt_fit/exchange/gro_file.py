@@ -7,12 +7,12 @@ from pathlib import Path
 from MDAnalysis.coordinates.GRO import GROReader
 
 from bptt_fit.exchange import mdanalysis, text_frames
-from bptt_fit.exchange.collecting import FileFrame
+from bptt_fit.exchange.collecting import Choice, FileFrame
 from bptt_fit.exchange.text_frames import Block, Lines
 
 
-def read(path: Path, index: slice) -> Iterator[FileFrame]:
-    return text_frames.read_text(path, index, _split, _parse)
+def read(path: Path, choice: Choice) -> Iterator[FileFrame]:
+    return text_frames.read_text(path, choice, _split, _parse)
 
 
 def _split(lines: Lines) -> Iterator[Block]:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from bptt_fit.cell import Cell
-from bptt_fit.exchange.collecting import FileFrame, check_size, chosen
+from bptt_fit.exchange.collecting import Choice, FileFrame
 from bptt_fit.exchange.frames import Frames, cell_at, in_3d, quaternions, type_names, vectors_in_3d
 
 _EDGE = 0.5 - 1e-7  # of the box; it stays inside when it is rounded to float32
@@ -46,10 +46,10 @@ def write(path: Path, frames: Frames) -> None:
             file.append(frame)
 
 
-def read(path: Path, index: slice) -> Iterator[FileFrame]:
+def read(path: Path, choice: Choice) -> Iterator[FileFrame]:
     with gsd.hoomd.open(path) as file:
-        numbers = chosen(len(file), index)
-        check_size(len(numbers), file[0].particles.N if numbers else 0)
+        numbers = choice.numbers(len(file))
+        choice.check_size(len(numbers), file[0].particles.N if numbers else 0)
         oriented = any(file.file.chunk_exists(k, "particles/orientation") for k in (0, *numbers))
         for number in numbers:
             frame = file[number]

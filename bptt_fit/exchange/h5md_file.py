@@ -8,7 +8,7 @@ import numpy as np
 
 import bptt_fit
 from bptt_fit.errors import InputError
-from bptt_fit.exchange.collecting import FileFrame, check_size, chosen
+from bptt_fit.exchange.collecting import Choice, FileFrame
 from bptt_fit.exchange.frames import Frames, cell_at, in_3d, quaternions, type_names, vectors_in_3d
 from bptt_fit.store.files import Draft
 
@@ -41,15 +41,15 @@ def write(path: Path, frames: Frames) -> None:
         draft.check()
 
 
-def read(path: Path, index: slice) -> Iterator[FileFrame]:
+def read(path: Path, choice: Choice) -> Iterator[FileFrame]:
     with h5py.File(path, "r") as file:
         group = _particles(file)
         paths = "position", "box/edges", "id", "species", "image", "force", "orientation"
         found = {name: _Element(group[name]) for name in paths if name in group}
         position = found["position"]
         n, dimension = position.values.shape[-2:]
-        numbers = chosen(len(position), index)
-        check_size(len(numbers), n)
+        numbers = choice.numbers(len(position))
+        choice.check_size(len(numbers), n)
         periodic = _periodic(group, dimension)
         for number in numbers:
             yield _frame(found, number, periodic, dimension)

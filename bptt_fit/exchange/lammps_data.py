@@ -10,7 +10,7 @@ from MDAnalysis.topology.LAMMPSParser import DATAParser
 
 from bptt_fit.errors import InputError
 from bptt_fit.exchange import lammps_box, mdanalysis, text_frames
-from bptt_fit.exchange.collecting import FileFrame
+from bptt_fit.exchange.collecting import Choice, FileFrame
 from bptt_fit.exchange.text_frames import Block, Lines
 
 # The columns of the section Atoms. Three of images may follow.
@@ -29,8 +29,8 @@ _LIMITS = ("xlo xhi", "ylo yhi", "zlo zhi")
 _VECTOR = re.compile(r"^([^#\n]*) (avec|bvec|cvec|abc origin)\b.*", re.M)
 
 
-def read(path: Path, index: slice) -> Iterator[FileFrame]:
-    return text_frames.read_text(path, index, _split, _parse)
+def read(path: Path, choice: Choice) -> Iterator[FileFrame]:
+    return text_frames.read_text(path, choice, _split, _parse)
 
 
 def _split(lines: Lines) -> Iterator[Block]:

@@ -12,7 +12,7 @@ from MDAnalysis.coordinates.LAMMPS import DumpReader
 
 from bptt_fit.errors import InputError
 from bptt_fit.exchange import lammps_box, mdanalysis, text_frames
-from bptt_fit.exchange.collecting import FileFrame
+from bptt_fit.exchange.collecting import Choice, FileFrame
 from bptt_fit.exchange.text_frames import Block, Lines
 
 # By their x column, best first: those that are unwrapped need no images.
@@ -24,8 +24,8 @@ _IMAGES = ["ix", "iy", "iz"]
 _FORCES = ["fx", "fy", "fz"]
 
 
-def read(path: Path, index: slice) -> Iterator[FileFrame]:
-    return text_frames.read_text(path, index, _split, _parse)
+def read(path: Path, choice: Choice) -> Iterator[FileFrame]:
+    return text_frames.read_text(path, choice, _split, _parse)
 
 
 def _split(lines: Lines) -> Iterator[Block]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from bptt_fit.errors import InputError
-from bptt_fit.exchange.collecting import FileFrame, chosen
+from bptt_fit.exchange.collecting import Choice, FileFrame
 
 MAX_BYTES = 2**31
 
@@ -25,7 +25,7 @@ _REAL = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 
 def read_text(
     path: Path,
-    index: slice,
+    choice: Choice,
     split: Callable[[Lines], Iterator[Block]],
     parse: Callable[[int, list[str]], FileFrame],
 ) -> Iterator[FileFrame]:
@@ -33,13 +33,14 @@ def read_text(
 
     Args:
         path: the file.
-        index: which frames.
+        choice: which frames.
         split: cuts the file's lines into frames.
         parse: reads a frame, given its number and its lines.
     """
-    if path.stat().st_size > MAX_BYTES:
+    index = choice.index
+    if choice.at_once and path.stat().st_size > MAX_BYTES:
         raise InputError(
-            f"it is larger than {MAX_BYTES:,} bytes: split it, or convert it to GSD or TRR"
+            f"it is larger than {MAX_BYTES:,} bytes: read it with pieces=, or convert it to TRR"
         )
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         if "\0" in file.read(100):
@@ -49,7 +50,7 @@ def read_text(
         count = sum(
             1 for _ in islice(split(enumerate(file, 1)), index.stop if from_start else None)
         )
-        numbers = chosen(count, index)
+        numbers = choice.numbers(count)
         file.seek(0)
         blocks = islice(split(enumerate(file, 1)), numbers.start, None, numbers.step)
         for number, block in zip(numbers, blocks, strict=False):

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from MDAnalysis.lib.formats.libmdaxdr import TRRFile, XTCFile
 
-from bptt_fit.exchange.collecting import FileFrame, check_size, chosen, cut_short
+from bptt_fit.exchange.collecting import Choice, FileFrame, cut_short
 
 
-def read(path: Path, index: slice) -> Iterator[FileFrame]:
+def read(path: Path, choice: Choice) -> Iterator[FileFrame]:
     """A .trr file's frames that hold only velocities or forces are left out."""
     is_trr = path.suffix.lower() == ".trr"
     with (TRRFile if is_trr else XTCFile)(str(path)) as file:
-        numbers = chosen(len(file), index)
-        check_size(len(numbers), file.n_atoms)
+        numbers = choice.numbers(len(file))
+        choice.check_size(len(numbers), file.n_atoms)
         for number in numbers:
             try:
                 file.seek(number)

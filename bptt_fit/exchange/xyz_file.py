@@ -12,7 +12,7 @@ from ase.io import extxyz
 
 from bptt_fit.errors import InputError
 from bptt_fit.exchange import text_frames
-from bptt_fit.exchange.collecting import FileFrame
+from bptt_fit.exchange.collecting import Choice, FileFrame
 from bptt_fit.exchange.frames import Frames, cell_at, in_3d, quaternions, type_names, vectors_in_3d
 from bptt_fit.exchange.text_frames import Block, Lines
 
@@ -65,8 +65,8 @@ def write(path: Path, frames: Frames) -> None:
             np.savetxt(file, np.column_stack(list(columns.values())), digits)
 
 
-def read(path: Path, index: slice) -> Iterator[FileFrame]:
-    return text_frames.read_text(path, index, _split, _parse)
+def read(path: Path, choice: Choice) -> Iterator[FileFrame]:
+    return text_frames.read_text(path, choice, _split, _parse)
 
 
 def _escaped(text: str) -> str:
