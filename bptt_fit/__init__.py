@@ -16,6 +16,7 @@ __all__ = [
     "analysis",
     "bounds_params",
     "canonicalize_grad_results",
+    "cg",
     "design",
     "diagnose",
     "ensemble_loss",
@@ -23,6 +24,7 @@ __all__ = [
     "evolution",
     "export",
     "fit_bptt",
+    "force_matching",
     "full_bptt",
     "get_grad_time_weights",
     "goals",
@@ -47,7 +49,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from bptt_fit import analysis, goals, md, optim, plot
+    from bptt_fit import analysis, cg, goals, md, optim, plot
     from bptt_fit.designing import design, landscape
     from bptt_fit.errors import GradientWarning
     from bptt_fit.estimators import (
@@ -62,6 +64,7 @@ if TYPE_CHECKING:
     from bptt_fit.estimators.evolution import evolution
     from bptt_fit.estimators.reweighting import reweighting
     from bptt_fit.exchange import export, read_curve, read_frames
+    from bptt_fit.md.force_matching import force_matching
     from bptt_fit.pipeline import (
         TIME_WEIGHT_FN,
         adaptive_grad_clip,
@@ -81,7 +84,7 @@ if TYPE_CHECKING:
     from bptt_fit.types import Dynamics
 else:
     # Names are imported on first use, so that reading a run does not wait for JAX.
-    _SUBPACKAGES = ("analysis", "goals", "md", "optim", "plot")
+    _SUBPACKAGES = ("analysis", "cg", "goals", "md", "optim", "plot")
     _HOMES = {
         "Dynamics": "types",
         "Run": "store",
@@ -98,6 +101,7 @@ else:
         "evolution": "estimators",
         "export": "exchange",
         "fit_bptt": "pipeline",
+        "force_matching": "md.force_matching",
         "full_bptt": "estimators",
         "get_grad_time_weights": "pipeline",
         "landscape": "designing",

@@ -32,7 +32,7 @@ def state_points(
     all. Each one's loss is recorded as the metric `<name>/loss`.
 
     Args:
-        simulations: by name. They need the same number of windows.
+        simulations: by name. They need the same number of windows, or a single one.
         weights: by name; 1 for a name that is left out.
     """
     if not (
@@ -44,8 +44,11 @@ def state_points(
             'state_points takes estimators by name, as in {"cold": reweighting(...), "hot": ...}; '
             f"got {simulations!r}."
         )
-    if len(set((windows := {name: s.windows for name, s in simulations.items()}).values())) > 1:
-        raise ValueError(f"The state points must have the same number of windows; got {windows}.")
+    windows = {name: simulation.windows for name, simulation in simulations.items()}
+    if len({*windows.values()} - {1}) > 1:
+        raise ValueError(
+            f"The state points must have the same number of windows, or one; got {windows}."
+        )
     given: dict[str, Any] = dict.fromkeys(simulations, 1.0) | dict(weights or {})
     if given.keys() != simulations.keys() or not all(
         isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in given.values()
@@ -77,8 +80,8 @@ class StatePoints(Composed):
 
     @property
     def windows(self) -> int:
-        """The number that all the simulations have."""
-        return int(next(iter(self.simulations.values())).windows)
+        """The number that the simulations have, but for those with a single one."""
+        return int(max(simulation.windows for simulation in self.simulations.values()))
 
     @property
     def exact(self) -> bool:
@@ -220,7 +223,7 @@ class StatePoints(Composed):
         for name, simulation in self.simulations.items():
             own = aux.each[name] if apart else aux
             parts[name], each[name] = simulation(params, md_state[name], own)
-        if len({part.loss.shape for part in parts.values()}) > 1:
+        if len({len(part.loss) for part in parts.values()}) > 1:
             shapes = trees.shapes({name: part.loss for name, part in parts.items()})
             raise ValueError(f"The state points must have as many replicas each; got {shapes}.")
         return _combined(parts, self.weights), _Apart(each) if apart else aux

@@ -82,13 +82,24 @@ def best(run: "Run") -> list[str]:
 
 
 def misses(run: "Run") -> list[str]:
-    """A line for each measurement of a `match`, from the last iteration."""
+    """The last iteration's line for each measurement of a `match`, and each `force_matching`."""
     lines = []
     for path in run.shapes if run.iterations else ():
         if found := re.fullmatch(r"metrics/(.+/)?match/(.+)/miss", path):
             miss, noise = (run.read(path[:-4] + name, -1) for name in ("miss", "noise"))
             name = unquote((found[1] or "") + found[2])
             lines.append(printable(f"{name} is off by {miss:.2g}, with a noise of {noise:.2g}"))
+        elif found := re.fullmatch(r"(metrics/(.+/)?forces)/miss", path):
+            sizes = run.read(found[1], -1)
+            held = (
+                f", by {sizes['held_out']:.3g} in the frames held out"
+                if "held_out" in sizes
+                else ""
+            )
+            name, size = unquote(found[2] or ""), f"{sizes['size']:.3g}"
+            lines.append(
+                printable(f"{name}forces of RMS {size} are off by {sizes['miss']:.3g}{held}")
+            )
     return _shortened(lines)
 
 
