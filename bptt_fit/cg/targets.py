@@ -1,0 +1,142 @@
+"""What a fit can be asked to match, and the terms that it leaves as they are."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from bptt_fit.cg import curves
+from bptt_fit.cg.curves import Curve
+from bptt_fit.cg.kinds import Key
+from bptt_fit.errors import InputError
+
+Source: TypeAlias = str | os.PathLike[str] | tuple[Any, Any] | Any
+"""A curve's file, its `(x, y)`, or frames of the beads in which to measure it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Distribution:
+    """It has a `curve`, or else the `frames` to measure one in."""
+
+    key: Key
+    curve: Curve | None
+    frames: Mapping[str, Any] | None
+    cutoff: float | None = None
+
+
+@dataclass(frozen=True)
+class Pressure:
+    """With a `density`, the system is first scaled to that."""
+
+    bar: float
+    density: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Forces:
+    frames: Mapping[str, Any]
+    weight: float
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    key: Key
+    energy: Callable[[np.ndarray], Any]
+    cutoff: float | None
+
+
+Target: TypeAlias = Distribution | Pressure | Forces
+
+
+def rdf(a: str, b: str, curve: Source, *, cutoff: float) -> Distribution:
+    """The g(r) between two types of bead, which brings their pair potential, out to `cutoff`.
+
+    It counts the pairs that are not excluded, and must tend to 1. Each point stands for a bin.
+    `curve` is a file, `(r, g)`, or frames of the beads in which to measure it.
+    """
+    return _distribution(Key.of("pair", a, b), curve, _number("cutoff", cutoff))
+
+
+def bond(a: str, b: str, curve: Source) -> Distribution:
+    """The distribution of a bond's length, which brings its potential.
+
+    `curve` is as in `rdf`. It is a plain histogram, of any height, with no Jacobian divided out.
+    """
+    return _distribution(Key.of("bond", a, b), curve)
+
+
+def angle(a: str, b: str, c: str, curve: Source) -> Distribution:
+    """The same as `bond`, for the angle at `b`. A curve that runs past 2π is in degrees."""
+    return _distribution(Key.of("angle", a, b, c), curve)
+
+
+def dihedral(a: str, b: str, c: str, d: str, curve: Source) -> Distribution:
+    """The same as `angle`, for a dihedral. It has IUPAC's sign, and trans is π."""
+    return _distribution(Key.of("dihedral", a, b, c, d), curve)
+
+
+def pressure(bar: float) -> Pressure:
+    """The pressure at the system's density. The pair potentials give way to meet it."""
+    return Pressure(_number("The pressure", bar, above=-math.inf))
+
+
+def density(kg_per_m3: float, *, pressure: float = 1.0) -> Pressure:
+    """The density at a `pressure` in bar.
+
+    The fit holds the box at this density and matches the pressure, which is safe from any start.
+    The check and the exported script then run at constant pressure.
+    """
+    bar = _number("pressure", pressure, above=-math.inf)
+    return Pressure(bar, _number("The density", kg_per_m3))
+
+
+def forces(frames: Any, *, weight: float = 1.0) -> Forces:
+    """The forces in `frames` of the beads, such as `map_frames` gives.
+
+    At a `weight` of 1, an error of a tenth of their RMS counts as much as one of 0.01 in a g(r).
+    """
+    return Forces(as_frames(frames), _number("weight", weight))
+
+
+def term(*beads: str, energy: Callable[[np.ndarray], Any], cutoff: float | None = None) -> Term:
+    """A potential that is not fitted, for `fit`'s `fixed`. It adds to any that is, and is exported.
+
+    Args:
+        beads: two types for a bond, three for an angle, or four for a dihedral.
+        energy: from an array of lengths or angles to their energies.
+        cutoff: with it, two types mean a pair potential, which is shifted to end at zero.
+    """
+    kinds = {2: "bond", 3: "angle", 4: "dihedral"} if cutoff is None else {2: "pair"}
+    if len(beads) not in kinds or not callable(energy):
+        raise InputError(
+            "cg.term takes 2, 3 or 4 types of bead, or with a cutoff 2, and a function energy(x)."
+        )
+    reach = None if cutoff is None else _number("cutoff", cutoff)
+    return Term(Key.of(kinds[len(beads)], *beads), energy, reach)
+
+
+def as_frames(given: Any) -> Mapping[str, Any]:
+    """A dict, from one or from what `read_frames` returns."""
+    frames = given if isinstance(given, Mapping) else getattr(given, "__dict__", {})
+    if np.shape(frames.get("position", ()))[2:] != (3,) or frames.get("box") is None:
+        raise InputError(
+            "Expected frames with position [frame, n, 3] and box, such as cg.map_frames and "
+            f"bf.read_frames return; got a {type(given).__name__} without."
+        )
+    return frames
+
+
+def _distribution(key: Key, source: Source, cutoff: float | None = None) -> Distribution:
+    if isinstance(source, str | os.PathLike | tuple | list | np.ndarray):
+        return Distribution(key, curves.checked(key, source, cutoff), None, cutoff)
+    return Distribution(key, None, as_frames(source), cutoff)
+
+
+def _number(name: str, value: Any, above: float = 0) -> float:
+    if not (isinstance(value, Real) and above < float(value) < math.inf):
+        raise InputError(f"{name} must be a number{' above 0' * (above == 0)}; got {value!r}.")
+    return float(value)
