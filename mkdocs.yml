@@ -36,6 +36,7 @@ nav:
       - concepts.md
       - tutorial.md
       - design.md
+      - coarse_graining.md
       - gallery.md
       - defaults.md
   - Model:

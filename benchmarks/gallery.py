@@ -36,6 +36,7 @@ DESIGNS = {
     "mw_water": ("mw_water", {}, ["density", "heat"]),
     "silicon": ("silicon", {}, ["lattice", "c44"]),
     "packing": ("packing", {}, ["ratio"]),
+    "hexane": ("hexane", {}, []),
     "random_start": ("curvature", {"start": "random"}, ["median_radius"]),
     "96_particles": ("curvature", {"n": 96, "replicas": 4}, ["median_radius"]),
     "crowded_shell": ("crowded_shell", {}, [f"yield_in_{k}000" for k in (15, 50, 100)]),

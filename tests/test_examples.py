@@ -34,6 +34,9 @@ def test_the_readme_script(tmp_path, monkeypatch):
         ("first_fit", "trap", lambda run: abs(run.params["k"] / 4 - 1) < 0.02),
         ("inspecting_a_run", "patches", lambda run: run["mean_loss"][-1] < run["mean_loss"][0] / 3),
         ("diagnosing_a_gradient", "auto_window", lambda run: run["mean_loss"][-1] < 0.05),
+        pytest.param(
+            "coarse_graining", "beads", lambda run: run["evaluation/passed"], marks=pytest.mark.slow
+        ),
     ],
 )
 @pytest.mark.optimised

@@ -16,11 +16,12 @@ import optax
 import pytest
 
 import bptt_fit as bf
-from bptt_fit import analysis, md, plot
+from bptt_fit import analysis, cg, md, plot
 from bptt_fit.md import potentials
 
 DOCS = Path(__file__).parents[1] / "docs"
 LIBRARY = {"bf": bf, "md": md, "analysis": analysis, "plot": plot, "potentials": potentials}
+LIBRARY["cg"] = cg
 STARTS_PROCESSES = re.compile(r"bf\.sweep\(|bf\.search\(|jax\.distributed")
 PARAMS = {"k": 2.0}
 
@@ -152,6 +153,38 @@ def test_cells():
     assert jax.eval_shape(names["misfit"], params, state).shape == ()
     forces = functools.partial(names["salt"].forces, box=(9, 9, 9))
     assert jax.eval_shape(forces, params, state.position).shape == (500, 3)
+
+
+def write_chains(structure, topology, types, bond):
+    """A structure, a topology and a trajectory, of 150 chains that shake in place."""
+    mda, n = pytest.importorskip("MDAnalysis"), len(types)
+    start, _ = md.place_chains(150, n, box=(3.3,) * 3, bond=bond, angle=2.0, spacing=0.2)
+    rows = [f"{k + 1} {x} 1 HEX C{k + 1} 1 0 {84 / n}" for k, x in enumerate(types)]
+    rows += ["[ bonds ]", *(f"{k} {k + 1} 1" for k in range(1, n)), "[ molecules ]", "HEX 150"]
+    Path(topology).write_text("\n".join(["[ moleculetype ]", "HEX 3", "[ atoms ]", *rows]))
+    universe, random = (
+        mda.Universe(topology, topology_format="ITP", to_guess=()),
+        np.random.default_rng(0),
+    )
+    position = 10 * start + random.normal(0, 0.15, (16, *start.shape))
+    universe.load_new(position, forces=0 * position + 1, dimensions=[33, 33, 33, 90, 90, 90])
+    universe.atoms.write(structure)
+    universe.atoms.write("atoms.trr", frames="all")
+
+
+@pytest.mark.extended
+def test_coarse_graining():
+    write_chains("conf.gro", "topol.top", "ABA", 0.25)
+    write_chains("atoms.gro", "atoms.top", "CCCCCC", 0.154)
+    x = np.linspace(0.01, 3, 600)
+    curves = dict.fromkeys(["A-A", "A-B", "B-B"], np.exp(-((0.4 / x) ** 8)))
+    curves |= {"bond": np.exp(-(((x - 0.25) / 0.02) ** 2)), "angle": np.exp(-9 * (x - 2) ** 2)}
+    for name, y in curves.items():
+        np.savetxt(f"{name}.xvg", np.column_stack([x, y]))
+    names = run_page("coarse_graining")
+    assert len(names["experiment"]().params) == len(names["mapped"].params) == 5
+    assert set(names["stiff"].params) == {"pair A A", "pair A B", "pair B B"}
+    assert names["frames"]["force"] == pytest.approx(np.full((16, 450, 3), 20))
 
 
 def test_design():

@@ -64,7 +64,7 @@ def export(
     path = Path(out).expanduser()
     if isinstance(stored, Sweep) and path.suffix.lower() != ".csv":
         raise InputError(f"a sweep can be written only as .csv: for {path}, name one of its runs")
-    if path.suffix.lower() not in _WRITERS and bead_model.GROUP in stored:
+    if (path.is_dir() or not path.suffix) and bead_model.GROUP in stored:
         return _export_folder(bead_model.files(stored), path, overwrite)
     module = _module(path, path.suffix.lower(), _WRITERS)
     content = of_run(stored, source) if path.suffix.lower() in _TRAJECTORIES else stored

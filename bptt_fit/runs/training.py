@@ -135,7 +135,7 @@ class _Call:
         else:
             self._say(f"{out} is already finished, with {run.iterations} iterations")
         if run.iterations:
-            advice = run.advice[str(run.read("verdict", -1))]
+            advice = summary.advice(run)
             details = [*summary.misses(run), *summary.parameters(run), *summary.best(run)]
             self._say("\n  ".join([summary.printable(advice), *details]))
         try:

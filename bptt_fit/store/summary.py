@@ -33,7 +33,7 @@ def facts(run: "Run") -> dict[str, list[str]]:
         first, last = (run.read("mean_loss", index) for index in (0, -1))
         found["loss"] = [f"{first:.4g} at the start, {last:.4g} in the last iteration"]
     if run.iterations:
-        found["verdict"] = [run.advice[str(run.read("verdict", -1))]]
+        found["verdict"] = [advice(run)]
         found["earlier"] = [
             run.advice[name]
             for name in ("too long", "noise", "clipped", "no signal", "rising")
@@ -51,6 +51,14 @@ def facts(run: "Run") -> dict[str, list[str]]:
     ]
     found["made with"] = [_origin(entry) for entry in run.provenance]
     return {heading: _shortened(lines) for heading, lines in found.items() if lines}
+
+
+def advice(run: "Run") -> str:
+    """On the last verdict. A gradient at its noise is no reason to go on, if the check passes."""
+    verdict = str(run.read("verdict", -1))
+    if verdict == "unclear" and _PASSED in run and np.all(run[_PASSED]):
+        return "The fit passes its check, though it has not been shown to be at an optimum."
+    return str(run.advice[verdict])
 
 
 def parameters(run: "Run") -> list[str]:

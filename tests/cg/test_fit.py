@@ -93,9 +93,8 @@ def test_known_potentials_are_recovered_and_give_lammps_the_same_forces(
     at = lambda x: state.replace(position=x, box=theirs.box[0] / 10)
     ours = -jax.grad(lambda x: dynamics.energy(run.params, at(x)))(theirs.position[0] / 10)
     assert_allclose(41.84 * theirs.force[0], ours, atol=0.002 * abs(ours).max())
-    assert dynamics.energy(run.params, at(theirs.position[0] / 10)) == pytest.approx(
-        dynamics.energy(run.params, state), abs=0.05
-    )
+    energies = [dynamics.energy(run.params, x) for x in (at(theirs.position[0] / 10), state)]
+    assert_allclose(*energies, atol=0.05)
     x, energy = bf.read_curve(folder / "votca/pair_Na%2B_Na%2B.pot")
     assert np.interp(0.41, x, energy) == pytest.approx(-1, abs=0.2)
 

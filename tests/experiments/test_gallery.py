@@ -89,6 +89,7 @@ def test_a_design_reaches_its_yield(tmp_path, name, iterations, least):
             marks=pytest.mark.extended,
         ),
         pytest.param("mw_water", None, {"epsilon": 6.189, "sigma": 2.3925}, marks=pytest.mark.slow),
+        pytest.param("hexane", None, {}, marks=pytest.mark.slow),
     ],
 )
 def test_a_solid_or_a_liquid_is_recovered(tmp_path, name, iterations, published):
@@ -129,6 +130,7 @@ def test_a_script_imports_public_names_alone(name):
         ("mw_water", "sigma=3"),
         ("silicon", "strength=0"),
         ("packing", "ratio=2"),
+        ("hexane", "start=guess"),
     ],
 )
 def test_a_wrong_value_gets_one_line(tmp_path, capsys, name, setting):
