@@ -14,6 +14,7 @@ from bptt_fit.cg.liquids import Liquid
 
 _REPLICAS, _BLOCKS = 4, 16
 _BEADS, _LEAST_FRAMES, _MOST_FRAMES = 2**21, 256, 8192  # in all the frames together
+_RISEN = 10  # times the least loss
 _BURN_IN = 200  # of the fit's intervals between frames
 
 # What a miss may be, besides twice its noise: of a curve's scale; in bar; of a density.
@@ -50,7 +51,13 @@ def table(run: bf.Run) -> str:
         shown = name if name.isprintable() else ascii(name)
         lines.append(f"  {shown:{width}}{numbers}  {result['unit']}{verdict}")
     if not run["evaluation/passed"]:
-        lines.append("If the loss was still falling, run the same command with more --iterations.")
+        loss = run["mean_loss"]
+        has_risen = len(loss) > 0 and loss[-3:].min() > _RISEN * loss.min()
+        lines.append(
+            "The loss fell and then rose, as when a long time step heats the beads. Halve dt."
+            if has_risen
+            else "If the loss was still falling, run the same command with more --iterations."
+        )
     return "\n".join(lines)
 
 

@@ -57,6 +57,8 @@ def checked(key: Key, source: Any, cutoff: float | None) -> Curve:
         _check_rdf(name, curve, cutoff)
         return trimmed(key, curve, cutoff)
     kind, present = KINDS[key.kind], curve.x[curve.y > 0.01 * curve.y.max()]
+    if key.kind != "dihedral" and min(y[0], y[-1]) > y.min() + np.ptp(y) / 4:
+        raise InputError(f"{name} rises at both ends, like a potential. It must be a distribution.")
     if key.kind == "dihedral":
         curve = _round_the_circle(curve)
     elif present[0] < kind.low - curve.spacing or present[-1] > kind.high + curve.spacing:
@@ -116,7 +118,7 @@ def _even(name: str, x: np.ndarray, y: np.ndarray) -> Curve:
 def _check_rdf(name: str, curve: Curve, cutoff: float) -> None:
     x, g = curve
     far = g[x >= x[0] + 2 / 3 * (x[-1] - x[0])]
-    if abs(far.mean() - 1) > _OFF_ONE + min(np.ptp(far), _RIPPLE):
+    if abs(far.mean() - 1) > _OFF_ONE + min(np.ptp(far) / 3, _RIPPLE):
         raise InputError(
             f"{name} is not normalised: a g(r) must tend to 1, but this ends near "
             f"{far.mean():.3g}. Divide it by that of an ideal gas, and extend it until it is level."

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from bptt_fit import md
 from bptt_fit.cg import geometry
 from bptt_fit.cg.liquids import Liquid
 from bptt_fit.cg.model import Model
-from bptt_fit.cg.system import System
+from bptt_fit.cg.system import System, exclusion_depth
 
 _POINTS = 1201
 
@@ -27,7 +26,7 @@ def describe(liquid: Liquid, params: Any) -> dict[str, Any]:
         beads["fitted_system"] = _stored(system, model, types)
     if pressure and pressure.density:
         beads["pressure"] = np.array(pressure.bar)
-    if (depth := _depth(system.original)) is not None:
+    if (depth := exclusion_depth(system.original)) is not None:
         beads["exclusion_depth"] = np.array(depth)
     usual: Any = liquid.dynamics().describe
     return dict(usual(params)) | {"beads": beads}
@@ -43,14 +42,3 @@ def _stored(system: System, model: Model, types: np.ndarray) -> dict[str, Any]:
         "molecule": system.molecule,
         "items": {str(key): x for kind in kinds for key, x in model.listed(system, kind).items()},
     }
-
-
-def _depth(system: System) -> float | None:
-    """The number of bonds up to 3 that gives the exclusions; infinity for whole molecules."""
-    for depth in (3, 2, 1, 0):
-        found = md.exclusions(system.bonds, depth) if len(system.bonds) else system.bonds
-        if np.array_equal(found, system.exclusions):
-            return float(depth)
-    sizes, (first, second) = np.bincount(system.molecule), system.molecule[system.exclusions].T
-    is_whole = (first == second).all() and len(first) == np.sum(sizes * (sizes - 1)) // 2
-    return np.inf if is_whole else None

@@ -13,14 +13,14 @@ import numpy as np
 
 import bptt_fit as bf
 from bptt_fit import md
-from bptt_fit.cg import checking, curves, describing, picture, units
+from bptt_fit.cg import checking, curves, describing, mistakes, picture, units
 from bptt_fit.cg.curves import Curve
 from bptt_fit.cg.kinds import Key
 from bptt_fit.cg.liquids import Liquid
 from bptt_fit.cg.model import Model
 from bptt_fit.cg.points import StatePoint, check_cutoff, owner
 from bptt_fit.cg.splines import Spline
-from bptt_fit.cg.system import System, check_key, keys
+from bptt_fit.cg.system import System, check_key, keys, thermal_speed
 from bptt_fit.cg.targets import Target, Term, as_frames
 from bptt_fit.errors import InputError
 
@@ -58,13 +58,16 @@ def fit(
             matching, and not from Boltzmann's inversion.
     """
     points = _points(system, targets, dt)
+    if not (
+        isinstance(fixed, Sequence) and all(isinstance(x, Term | md.Interaction) for x in fixed)
+    ):
+        raise InputError("fixed must be a list of cg.term and of interactions such as md.coulomb.")
     terms = [x for x in fixed if isinstance(x, Term)]
     others = [x for x in fixed if isinstance(x, md.Interaction)]
-    if len(terms) + len(others) < len(fixed):
-        raise InputError("fixed must be a list of cg.term and of interactions such as md.coulomb.")
-    model = _model(list(points.values()), terms, is_whole=not others)
+    model = _model(list(points.values()), terms, float(dt), is_whole=not others)
     liquids = {name: Liquid.of(point, model, others, dt) for name, point in points.items()}
     first = next(iter(liquids.values()))
+    mistakes.check_exclusions(first.point.system)
 
     size = sum(spline.size for spline in model.splines.values())
     is_noisy = any(point.pressure for point in points.values())
@@ -118,13 +121,14 @@ def _points(system: Any, targets: Any, dt: Any) -> dict[str, StatePoint]:
     return {str(name): StatePoint.of(systems[name], lists[name], float(dt)) for name in systems}
 
 
-def _model(points: list[StatePoint], terms: list[Term], is_whole: bool) -> Model:
+def _model(points: list[StatePoint], terms: list[Term], dt: float, is_whole: bool) -> Model:
     """If it `is_whole`, no other interaction can hold the beads apart or together."""
     systems, splines = [point.system for point in points], {}
     for key in sorted({key for point in points for key in point.curves}):
         having = [point for point in points if key in point.curves]
         kT = np.mean([point.system.kT for point in having]) / systems[0].kT
-        splines[key] = Spline.of(key, _mean([point.curves[key] for point in having]), kT)
+        stride = dt * max(thermal_speed(point.system, key) for point in having)
+        splines[key] = Spline.of(key, _mean([point.curves[key] for point in having]), kT, stride)
     if not all(point.curves or point.pressure for point in points) or not splines:
         raise InputError("Each system needs a target, and some target must be a curve.")
     if (size := sum(spline.size for spline in splines.values())) > _MOST_PARAMETERS:
@@ -134,6 +138,7 @@ def _model(points: list[StatePoint], terms: list[Term], is_whole: bool) -> Model
         )
     for term in terms:
         check_key(term.key, systems)
+        mistakes.check_term(term, systems, dt, is_fitted=term.key in splines)
     model = Model.of(splines, terms, systems)
     for point in points:
         _check_complete(point, model, is_whole)

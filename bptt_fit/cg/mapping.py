@@ -1,6 +1,7 @@
 """From atoms to beads."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ from scipy.sparse import csr_array
 import bptt_fit as bf
 from bptt_fit.cg import geometry, histograms, resizing
 from bptt_fit.cg import units as known
+from bptt_fit.cg.mistakes import UNLIKE
 from bptt_fit.cg.system import System
 from bptt_fit.cg.targets import as_frames
 from bptt_fit.errors import InputError
@@ -19,7 +21,6 @@ Beads: TypeAlias = Sequence[tuple[str | None, str]]
 """A residue's beads, each as its type and its atoms' names."""
 
 _ATOMS_AT_ONCE = 2**20
-_UNLIKE = 3.0  # a ratio of two boxes' widths, which means that the units are wrong
 
 
 def map_frames(
@@ -50,6 +51,7 @@ def map_frames(
         raise InputError(f"units must be one of {list(known.OF_FILES)}; got {units!r}.")
     types, members = _assigned(atoms, beads)
     mapper = _Mapper(atoms, members)
+    _check_joined(atoms, mapper)
     pieces = [
         mapper.mapped(as_frames(x), *known.OF_FILES[units]) for x in _pieces(frames, len(atoms))
     ]
@@ -148,7 +150,7 @@ class _Mapper:
                 f"The frames have {position.shape[1]:,} atoms, and the system {len(self._atoms):,}."
             )
         ratio = length * geometry.width(boxes[0]) / geometry.width(self._atoms.box)
-        if not 1 / _UNLIKE < ratio < _UNLIKE:
+        if not 1 / UNLIKE < ratio < UNLIKE:
             raise InputError(
                 f"The trajectory's box is {ratio:.3g} times as wide as the system's. Name its "
                 'units: "gromacs" for nm and kJ/mol, "real" for Å and kcal/mol, or "metal" for Å '
@@ -160,3 +162,19 @@ class _Mapper:
         else:
             force = energy / length * np.stack([self.sums @ x for x in frames["force"]])
         return {"position": centres, "force": force, "box": length * boxes}
+
+
+def _check_joined(atoms: System, mapper: _Mapper) -> None:
+    """A pattern such as `H1*` easily takes an atom from the molecule's other end."""
+    inner = atoms.bonds[np.equal(*mapper.bead[atoms.bonds].T)]
+    piece, anchor = geometry.molecules(inner, len(atoms)), mapper.first[mapper.bead]
+    apart = (
+        (mapper.bead >= 0) & (piece != piece[anchor]) & (atoms.molecule == atoms.molecule[anchor])
+    )
+    if apart.any():
+        one, other = atoms.names[[anchor[apart][0], apart.argmax()]]
+        warnings.warn(
+            f"The atoms {one} and {other} are in one bead, but no bonds within it join them. Check "
+            "the mapping.",
+            stacklevel=3,
+        )

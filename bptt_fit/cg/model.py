@@ -19,9 +19,8 @@ from bptt_fit import md
 from bptt_fit.cg import geometry
 from bptt_fit.cg.kinds import KINDS, Key
 from bptt_fit.cg.splines import Spline
-from bptt_fit.cg.system import System, items, keys
+from bptt_fit.cg.system import System, bond_lengths, items, keys
 from bptt_fit.cg.targets import Term
-from bptt_fit.errors import InputError
 
 _INTERVALS = 400
 _LENGTH = _INTERVALS + 4  # coefficients: one before the range, and two after it
@@ -161,12 +160,6 @@ def room(system: System, cutoff: float) -> int:
     return math.ceil(2 * usual) + 32
 
 
-def bond_lengths(system: System, key: Key) -> np.ndarray:
-    first, second = items(system, key).T
-    links = geometry.nearest(system.position[second] - system.position[first], system.box)
-    return np.asarray(np.linalg.norm(links, axis=1))
-
-
 def _bond_range(key: Key, spline: Spline | None, systems: Sequence[System]) -> tuple[float, float]:
     if spline is None:
         return 0, 3 * max(bond_lengths(system, key).max(initial=0) for system in systems)
@@ -184,11 +177,8 @@ def _folded(kind: str, x: np.ndarray) -> np.ndarray:
 def _coefficients(term: Term, x: np.ndarray, kT: float) -> np.ndarray:
     """Of the spline that follows a fixed term to third order, at all but the ends of `x`."""
     x = _folded(term.key.kind, x).clip(max=term.cutoff or math.inf)
-    with np.errstate(all="ignore"):  # in a core, or past a bond's full stretch
-        energy = np.asarray(term.energy(x), float)
-    if energy.shape not in ((), x.shape) or not np.isfinite(energy).any():
-        raise InputError(f"The energy of the fixed {term.key} must give a number for each x.")
-    energy = np.where(abs(energy) < _HIGHEST * kT, energy, _HIGHEST * kT) + np.zeros_like(x)
+    energy = term.at(x)
+    energy = np.where(abs(energy) < _HIGHEST * kT, energy, _HIGHEST * kT)
     return np.convolve(
         energy - (energy[-1] if term.cutoff else 0), np.array([-1, 8, -1]) / 6, "valid"
     )

@@ -6,18 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
-
-from bptt_fit.cg import geometry, histograms
+from bptt_fit.cg import geometry, histograms, mistakes
 from bptt_fit.cg.curves import Curve
 from bptt_fit.cg.kinds import Key
-from bptt_fit.cg.model import bond_lengths
-from bptt_fit.cg.system import System, at_density, check_key, items
+from bptt_fit.cg.mistakes import UNLIKE
+from bptt_fit.cg.system import System, at_density, check_key
 from bptt_fit.cg.targets import Distribution, Forces, Pressure, Target, as_frames
 from bptt_fit.errors import InputError
-
-_UNLIKE = 3.0  # a ratio of lengths or densities, which means that the units are wrong
-_LONGEST_STEP = 1.0  # radians of a bond's vibration
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +43,7 @@ class StatePoint:
         for target in distributions:
             check_key(target.key, [system])
         if pressures and (density := pressures[0].density):
-            if not 1 / _UNLIKE < density / system.density < _UNLIKE:
+            if not 1 / UNLIKE < density / system.density < UNLIKE:
                 raise InputError(
                     f"The system has {system.density:.4g} kg/m³, far from the target of "
                     f"{density:g}. Give the target in kg/m³, and check the beads' masses."
@@ -59,8 +54,7 @@ class StatePoint:
                 check_cutoff(system, target.key, target.cutoff)
         curves = _curves(system, distributions)
         for key, curve in curves.items():
-            if key.kind == "bond":
-                _check_bond(system, key, curve, dt)
+            mistakes.check_curve(system, key, curve, dt)
         return cls(system, curves, next(iter(pressures), None), next(iter(forces), None))
 
     @property
@@ -88,7 +82,7 @@ def owner(system: System, frames: Mapping[str, Any]) -> System:
             "If they are atoms, map them with cg.map_frames."
         )
     ratio = geometry.width(histograms.each_box(frames)[0]) / geometry.width(found.box)
-    if not 1 / _UNLIKE < ratio < _UNLIKE:
+    if not 1 / UNLIKE < ratio < UNLIKE:
         raise InputError(
             f"The frames' box is {ratio:.3g} times as wide as the system's. They must be in nm: if "
             "they are in Å, divide position and box by 10."
@@ -108,20 +102,3 @@ def _curves(system: System, targets: list[Distribution]) -> dict[Key, Curve]:
             check_cutoff(source, target.key, target.cutoff or 0)
         found |= histograms.measured(source, group)
     return {target.key: found[target.key] for target in targets}
-
-
-def _check_bond(system: System, key: Key, curve: Curve, dt: float) -> None:
-    mean, given = np.average(curve.x, weights=curve.y), np.median(bond_lengths(system, key))
-    if not 1 / _UNLIKE < mean / given < _UNLIKE:
-        raise InputError(
-            f"The curve of the {key} lies around {mean:.3g}, but in the system that bond is "
-            f"{given:.3g} nm long. Both must be in nm: if one is in Å, divide it by 10."
-        )
-    # A Gaussian as high as the curve's peak.
-    stiffness = system.kT * math.tau * curve.y.max() ** 2
-    rate = math.sqrt(stiffness * (1 / system.mass[items(system, key)]).sum(1).max())
-    if rate * dt > _LONGEST_STEP:
-        raise InputError(
-            f"dt = {dt:g} ps is too long for the {key}, which vibrates in {math.tau / rate:.2g} "
-            f"ps. Take {0.5 * _LONGEST_STEP / rate:.1g} ps."
-        )

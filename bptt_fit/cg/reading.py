@@ -45,11 +45,15 @@ def read_system(
     paths = [Path(x).expanduser() for x in (topology or structure, structure)]
     for path in paths:
         path.open("rb").close()  # so that a missing file is reported as one
+    if paths[1].suffix.lower() in (".top", ".itp", ".psf"):
+        raise InputError(f"{structure} is a topology. Give the structure first, and then that.")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of elements and masses, which beads need not have
             universe, sections = _universe(paths[0], paths[1], options)
             position, cell = universe.atoms.positions, universe.trajectory.ts.triclinic_dimensions
+            has_names = topology and paths[1].suffix.lower() in (".gro", ".pdb")
+            labelled = _universe(paths[1], paths[1], {})[0] if has_names else universe
     except ModuleNotFoundError as error:
         raise InputError(
             f"cg.read_system needs another package: pip install {error.name}"
@@ -61,6 +65,7 @@ def read_system(
         raise InputError(f"{structure} has no periodic box. Save it with one.")
 
     atoms = universe.atoms
+    _check_order(atoms, labelled.atoms)
     column = lambda name: getattr(atoms, name, None)
     listed = {x: getattr(atoms, x).indices for x in ("bonds", "angles", "dihedrals") if column(x)}
     types = next((x for x in map(column, ("types", "names")) if x is not None), None)
@@ -68,6 +73,8 @@ def read_system(
         raise InputError(f"{paths[0]} gives its beads no types. Pass a topology too.")
     masses = np.full(len(atoms), np.nan) if column("masses") is None else atoms.masses
     for name, value in (mass or {}).items():
+        if name not in types:
+            raise InputError(f"mass names {name!r}, but the types are {sorted({*types})}.")
         masses[types == name] = value
     bonds = listed.get("bonds", np.zeros((0, 2), int))
     usual = _exclusions(atoms, bonds, sections) if sections else _USUAL_DEPTH
@@ -87,6 +94,17 @@ def read_system(
         residue_names=column("resnames"),
     )
     return system if molecules is None else system.resized(molecules)
+
+
+def _check_order(of_topology: Any, of_structure: Any) -> None:
+    """The same names in another order. Different names are common, and say nothing."""
+    ours, theirs = (np.asarray(getattr(x, "names", ()), str) for x in (of_topology, of_structure))
+    if np.array_equal(np.sort(ours), np.sort(theirs)) and (differ := ours != theirs).any():
+        k = int(differ.argmax())
+        raise InputError(
+            f"Atom {k + 1} is {theirs[k]} in the structure, but {ours[k]} in the topology. List "
+            "the molecules in the same order in both."
+        )
 
 
 _Sections = list[tuple[str, str]]

@@ -20,6 +20,8 @@ _ACCURACY = 0.003  # of a curve's scale, to which the knots must be able to foll
 _RARE = 1e-3, 2e-2  # of the scale: a curve counts from a few times its least value, within these
 _INTERVALS, _MOST_KNOTS = 20, 48  # the least, over the range; and those that the data may ask for
 _GAP, _BARRIER = 5, 3.0  # bins without data; the kT by which they lie above the rarest with data
+_STRIDES = 2  # between knots, at least. Finer ripples resonate with the steps, and heat the beads
+_RISE = 3.0  # kT, the most from one knot to the next, so that the fit can shape a steep core
 _TAPER = 0.15  # of a pair's range, over which its start fades out
 
 
@@ -39,20 +41,23 @@ class Spline:
     walls: tuple[bool, bool]
 
     @classmethod
-    def of(cls, key: Key, curve: Curve, kT: float = 1.0) -> Self:
-        """For a `curve` that was measured at `kT`, in the model's units."""
+    def of(cls, key: Key, curve: Curve, kT: float = 1.0, stride: float = 0.0) -> Self:
+        """For a `curve` that was measured at `kT`, in the model's units.
+
+        `stride` is how far the coordinate moves in a time step.
+        """
         kind, spacing = KINDS[key.kind], curve.spacing
         x, energy, weights = _inversion(key, curve)
         inverted = _smoothed(x, kT * energy, weights / kT, periodic=key.kind == "dihedral")
+        finest = max(_STRIDES * stride, spacing)
         if key.kind == "dihedral":
-            return cls(
-                key.kind, inverted, x[0], x[-1], _knots(inverted, x[0], x[-1]), (False, False)
-            )
+            knots = _knots(inverted, x[0], x[-1], finest)
+            return cls(key.kind, inverted, x[0], x[-1], knots, (False, False))
         near = 3 * spacing
         walls = x[0] > kind.low + near, key.kind != "pair" and x[-1] < kind.high - near
         low = x[0] - spacing if walls[0] else kind.low
         high = curve.edges[-1] if key.kind == "pair" else x[-1] + spacing if walls[1] else kind.high
-        return cls(key.kind, inverted, x[0], x[-1], _knots(inverted, low, high), walls)
+        return cls(key.kind, inverted, x[0], x[-1], _knots(inverted, low, high, finest), walls)
 
     @property
     def size(self) -> int:
@@ -146,10 +151,12 @@ def _smoothed(x: np.ndarray, energy: np.ndarray, weights: np.ndarray, periodic: 
         allowed *= 1.5
 
 
-def _knots(inverted: BSpline, low: float, high: float) -> np.ndarray:
+def _knots(inverted: BSpline, low: float, high: float, finest: float) -> np.ndarray:
     """Those that the data asked for, and enough between them for a smooth correction."""
     order = inverted.k + 1
     asked = [low, *inverted.t[order:-order], high]
-    counts = np.ceil(np.diff(asked) * _INTERVALS / (high - low) - 0.25).clip(1).astype(int)
+    counts = np.ceil(np.diff(asked) * _INTERVALS / (high - low) - 0.25)
+    counts = np.maximum(counts, np.ceil(abs(np.diff(inverted(asked))) / _RISE))
+    counts = np.minimum(counts, np.floor(np.diff(asked) / finest + 0.25)).clip(1).astype(int)
     parts = (np.linspace(a, b, k, False) for (a, b), k in zip(pairwise(asked), counts, strict=True))
     return np.concatenate([*parts, [high]])

@@ -136,6 +136,30 @@ def items(system: System, key: Key) -> np.ndarray:
     return listed[(types == key.beads).all(1) | (types == key.beads[::-1]).all(1)]
 
 
+def bond_lengths(system: System, key: Key) -> np.ndarray:
+    return _lengths(system, items(system, key))
+
+
+def thermal_speed(system: System, key: Key) -> float:
+    """Roughly, the RMS rate at which the coordinate of `key` changes."""
+    lightest = [system.mass[system.types == bead].min() for bead in key.beads]
+    speed = float(np.sqrt(system.kT * np.reciprocal(lightest).sum()))
+    if key.kind in ("pair", "bond"):
+        return speed
+    return speed * 2**0.5 / float(np.median(_lengths(system, items(system, key)[:, :2])))
+
+
+def exclusion_depth(system: System) -> float | None:
+    """The number of bonds up to 3 that gives the exclusions; infinity for whole molecules."""
+    for depth in (3, 2, 1, 0):
+        found = md.exclusions(system.bonds, depth) if len(system.bonds) else system.bonds
+        if np.array_equal(found, system.exclusions):
+            return float(depth)
+    sizes, (first, second) = np.bincount(system.molecule), system.molecule[system.exclusions].T
+    is_whole = (first == second).all() and len(first) == np.sum(sizes * (sizes - 1)) // 2
+    return np.inf if is_whole else None
+
+
 def keys(system: System, kind: str) -> list[Key]:
     """Those of one kind that the system has."""
     if kind == "pair":
@@ -157,6 +181,11 @@ def check_key(key: Key, systems: Sequence[System]) -> None:
     if key not in known:
         has = ", ".join(map(str, known)) or f"no {key.kind} of {KINDS[key.kind].members} beads"
         raise InputError(f"The topology has no {key}. It has: {has}.")
+
+
+def _lengths(system: System, pairs: np.ndarray) -> np.ndarray:
+    links = geometry.nearest(np.subtract(*system.position[pairs.T]), system.box)
+    return np.asarray(np.linalg.norm(links, axis=1))
 
 
 def _box(box: ArrayLike) -> np.ndarray:

@@ -14,6 +14,8 @@ from bptt_fit.cg.curves import Curve
 from bptt_fit.cg.kinds import Key
 from bptt_fit.errors import InputError
 
+_HIGHEST_PRESSURE = 100_000  # which is 1 bar in pascals
+
 Source: TypeAlias = str | os.PathLike[str] | tuple[Any, Any] | Any
 """A curve's file, its `(x, y)`, or frames of the beads in which to measure it."""
 
@@ -48,6 +50,18 @@ class Term:
     energy: Callable[[np.ndarray], Any]
     cutoff: float | None
 
+    def at(self, x: np.ndarray) -> np.ndarray:
+        """The energies, which are infinite in a core or past a bond's full stretch."""
+        wrong = f"The energy of the fixed {self.key} must take an array, and give a number for each"
+        try:
+            with np.errstate(all="ignore"):
+                energy = np.broadcast_to(np.asarray(self.energy(x), float), x.shape)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{wrong}. Use NumPy's functions, not math's: {error}") from error
+        if not np.isfinite(energy).any():
+            raise InputError(f"{wrong}; it gives none that is finite.")
+        return np.where(np.isfinite(energy), energy, np.inf)
+
 
 Target: TypeAlias = Distribution | Pressure | Forces
 
@@ -81,7 +95,7 @@ def dihedral(a: str, b: str, c: str, d: str, curve: Source) -> Distribution:
 
 def pressure(bar: float) -> Pressure:
     """The pressure at the system's density. The pair potentials give way to meet it."""
-    return Pressure(_number("The pressure", bar, above=-math.inf))
+    return Pressure(_bar(bar))
 
 
 def density(kg_per_m3: float, *, pressure: float = 1.0) -> Pressure:
@@ -90,8 +104,7 @@ def density(kg_per_m3: float, *, pressure: float = 1.0) -> Pressure:
     The fit holds the box at this density and matches the pressure, which is safe from any start.
     The check and the exported script then run at constant pressure.
     """
-    bar = _number("pressure", pressure, above=-math.inf)
-    return Pressure(bar, _number("The density", kg_per_m3))
+    return Pressure(_bar(pressure), _number("The density", kg_per_m3))
 
 
 def forces(frames: Any, *, weight: float = 1.0) -> Forces:
@@ -103,11 +116,13 @@ def forces(frames: Any, *, weight: float = 1.0) -> Forces:
 
 
 def term(*beads: str, energy: Callable[[np.ndarray], Any], cutoff: float | None = None) -> Term:
-    """A potential that is not fitted, for `fit`'s `fixed`. It adds to any that is, and is exported.
+    """A potential that is not fitted, for `fit`'s `fixed`. It is exported.
+
+    A pair's adds to any potential that is fitted for the same types.
 
     Args:
         beads: two types for a bond, three for an angle, or four for a dihedral.
-        energy: from an array of lengths or angles to their energies.
+        energy: from an array of lengths or angles to their energies. Angles are in radians.
         cutoff: with it, two types mean a pair potential, which is shifted to end at zero.
     """
     kinds = {2: "bond", 3: "angle", 4: "dihedral"} if cutoff is None else {2: "pair"}
@@ -134,6 +149,12 @@ def _distribution(key: Key, source: Source, cutoff: float | None = None) -> Dist
     if isinstance(source, str | os.PathLike | tuple | list | np.ndarray):
         return Distribution(key, curves.checked(key, source, cutoff), None, cutoff)
     return Distribution(key, None, as_frames(source), cutoff)
+
+
+def _bar(pressure: Any) -> float:
+    if (bar := _number("The pressure", pressure, above=-math.inf)) >= _HIGHEST_PRESSURE:
+        raise InputError(f"A pressure is in bar, and below {_HIGHEST_PRESSURE:,}; got {bar:g}.")
+    return bar
 
 
 def _number(name: str, value: Any, above: float = 0) -> float:

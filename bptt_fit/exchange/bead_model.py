@@ -35,6 +35,8 @@ def files(run: Run) -> dict[str, str]:
         )
     if not model["is_whole"]:
         warnings.warn(_NOT_WHOLE, stacklevel=3)
+    if "evaluation/passed" in run and not run["evaluation/passed"]:
+        warnings.warn(f"The model in {run.path} failed its check on fresh seeds.", stacklevel=3)
     tables = model["tables"]
     # The keyword of each table's section, in the order of LAMMPS's types.
     sections = {kind: _sections(model, kind) for kind in ("pair", *_KINDS)}

@@ -66,6 +66,8 @@ def export(
         raise InputError(f"a sweep can be written only as .csv: for {path}, name one of its runs")
     if (path.is_dir() or not path.suffix) and bead_model.GROUP in stored:
         return _export_folder(bead_model.files(stored), path, overwrite)
+    if not path.suffix and isinstance(stored, Run) and stored.status != "finished":
+        raise InputError(f"{stored.path} is unfinished, so it has no model for a folder: resume it")
     module = _module(path, path.suffix.lower(), _WRITERS)
     content = of_run(stored, source) if path.suffix.lower() in _TRAJECTORIES else stored
     if (

@@ -60,7 +60,7 @@ def test_another_size_keeps_the_density_the_composition_and_the_molecules(files)
         (lambda gro, top: cg.read_system(gro, top, kT=300), "kelvin"),
         (lambda gro, top: cg.read_system(gro, top, kT=2.5, molecules=3), "composition"),
         (lambda gro, top: cg.read_system(gro, kT=2.5), "'A1' has no mass"),
-        (lambda gro, top: cg.read_system(top, gro, kT=2.5), "cannot read a system"),
+        (lambda gro, top: cg.read_system(top, gro, kT=2.5), "structure first"),
         (lambda *_: cg.System([(0, 0, 0)], ["a b"], box=(1, 1, 1), kT=1, mass=1), "one word"),
         (
             lambda *_: cg.System(
@@ -119,3 +119,18 @@ def test_pieces_pass_the_limit_on_a_whole_trajectory(files, monkeypatch):
         bf.read_frames(files[0])
     pieces = list(bf.read_frames(files[0], slice(1, None), pieces=3))
     assert [piece.step.tolist() for piece in pieces] == [[1, 2, 3], [4]]
+
+
+def test_files_that_do_not_belong_together_are_refused(files):
+    with pytest.raises(ValueError, match="mass names 'X'"):
+        cg.read_system(*files, kT=2.5, mass={"X": 3})
+    files[1].write_text(files[1].read_text().replace("TRI 2\nSOL 2", "SOL 2\nTRI 2"))
+    with pytest.raises(ValueError, match="Atom 1 is A1 in the structure, but W in the topology"):
+        cg.read_system(*files, kT=2.5)
+
+
+def test_a_bead_of_atoms_that_are_not_joined_is_noticed(files):
+    atoms = cg.read_system(*files, kT=2.5)
+    frames = {"position": atoms.position[None], "box": atoms.box}
+    with pytest.warns(UserWarning, match="A1 and A2 are in one bead"):
+        cg.map_frames(atoms, frames, {"TRI": [("E", "A*"), ("M", "B")], "SOL": [("W", "W")]})

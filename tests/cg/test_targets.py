@@ -1,5 +1,7 @@
 """Curves, the splines that they bring, and what is refused before a fit starts."""
 
+import math
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -72,10 +74,14 @@ def test_histograms_count_as_numpy_does():
         assert_allclose(curve.y, np.histogram(r[:, ::2, others], curve.edges)[0] / ideal, 1e-4)
 
 
-def fit(system, rdf=(R, G), bond=(LENGTH, BOND), cutoff=1.0, name="A", more=(), dt=0.004):
-    return cg.fit(
-        system, [cg.rdf("A", name, rdf, cutoff=cutoff), cg.bond("A", "A", bond), *more], dt=dt
-    )
+def fit(system, rdf=(R, G), bond=(LENGTH, BOND), cutoff=1.0, name="A", more=(), **options):
+    bonds = [cg.bond("A", "A", bond)] if bond else []
+    targets = [cg.rdf("A", name, rdf, cutoff=cutoff), *bonds, *more]
+    return cg.fit(system, targets, **{"dt": 0.004} | options)
+
+
+def spring(energy):
+    return {"bond": None, "fixed": [cg.term("A", "A", energy=energy)]}
 
 
 @pytest.mark.parametrize(
@@ -87,6 +93,13 @@ def fit(system, rdf=(R, G), bond=(LENGTH, BOND), cutoff=1.0, name="A", more=(), 
         ({"rdf": (R, 1.1 * G)}, "not normalised"),
         ({"rdf": (R, R**2 * G)}, "not normalised"),
         ({"bond": (LENGTH, -np.log(BOND + 1e-9) - 10)}, "must be a distribution"),
+        ({"bond": (LENGTH, (LENGTH - 0.25) ** 2)}, "like a potential"),
+        (spring(lambda r: 90 * (r - 2.5) ** 2), "fixed term .* around 2.5.* in Å"),
+        (spring(lambda r: 9e5 * (r - 0.25) ** 2), "too long .* vibrates in 0.018 ps"),
+        (spring(math.exp), "Use NumPy's"),
+        (spring(abs) | {"bond": (LENGTH, BOND)}, "give it a cutoff="),
+        ({"fixed": [cg.term(*"AAA", energy=lambda x: 0.01 * (x - 150) ** 2)]}, "take radians"),
+        ({"fixed": cg.term("A", "A", energy=abs)}, "must be a list"),
         ({"name": "A1"}, "no bead of type 'A1'.* topology: A"),
         ({"cutoff": 1.51}, "past half of the box, 1.5 nm.* 28 molecules"),
         ({"dt": 2}, "in ps"),
@@ -101,6 +114,22 @@ def fit(system, rdf=(R, G), bond=(LENGTH, BOND), cutoff=1.0, name="A", more=(), 
 def test_a_mistake_is_named_before_the_fit(trimers, given, cause):
     with pytest.raises(ValueError, match=cause):
         fit(trimers, **given)
+
+
+def test_a_pressure_in_pascals_is_refused():
+    with pytest.raises(ValueError, match="in bar"):
+        cg.pressure(101325)
+
+
+def test_bonded_pairs_in_a_curve_are_noticed(trimers):
+    with pytest.raises(UserWarning, match="peak at the length of their bond"):
+        fit(trimers, rdf=(R, G + 5 * np.exp(-(((R - 0.25) / 0.01) ** 2))))
+
+
+def test_knots_lie_further_apart_than_a_bond_moves_in_a_step():
+    target = cg.bond("A", "A", (LENGTH, BOND))
+    gaps = [np.diff(Spline.of(target.key, target.curve, stride=x).knots) for x in (0, 0.004)]
+    assert gaps[0].max() < 0.004 < 0.007 < gaps[1].min()
 
 
 def test_a_bond_needs_a_potential(trimers):
