@@ -162,10 +162,8 @@ def write_chains(structure, topology, types, bond):
     rows = [f"{k + 1} {x} 1 HEX C{k + 1} 1 0 {84 / n}" for k, x in enumerate(types)]
     rows += ["[ bonds ]", *(f"{k} {k + 1} 1" for k in range(1, n)), "[ molecules ]", "HEX 150"]
     Path(topology).write_text("\n".join(["[ moleculetype ]", "HEX 3", "[ atoms ]", *rows]))
-    universe, random = (
-        mda.Universe(topology, topology_format="ITP", to_guess=()),
-        np.random.default_rng(0),
-    )
+    universe = mda.Universe(topology, topology_format="ITP", to_guess=())
+    random = np.random.default_rng(0)
     position = 10 * start + random.normal(0, 0.15, (16, *start.shape))
     universe.load_new(position, forces=0 * position + 1, dimensions=[33, 33, 33, 90, 90, 90])
     universe.atoms.write(structure)
@@ -173,6 +171,7 @@ def write_chains(structure, topology, types, bond):
 
 
 @pytest.mark.extended
+@pytest.mark.filterwarnings("ignore:::MDAnalysis")  # of what the files that it writes will lack
 def test_coarse_graining():
     write_chains("conf.gro", "topol.top", "ABA", 0.25)
     write_chains("atoms.gro", "atoms.top", "CCCCCC", 0.154)
