@@ -86,7 +86,7 @@ def _sampled(liquid: Liquid, params: Any, key: jax.Array) -> tuple[dict[str, Any
         )
         results[str(name)] |= {"x": curve.x, "potential": str(name)}
     if point.pressure and (wanted := point.pressure.density):
-        volumes = np.array([geometry.volume(box) for box in histograms.each_box(frames)])
+        volumes = np.array([geometry.cell(box).volume for box in histograms.each_box(frames)])
         mean, error = _mean_and_error(system.mass.sum() / volumes / units.KG_PER_M3)
         results["density"] = _result(
             wanted, mean, abs(mean - wanted), error, _DENSITY * wanted, "kg/m³"

@@ -36,7 +36,7 @@ def _stored(system: System, model: Model, types: np.ndarray) -> dict[str, Any]:
     kinds = ("bond", "angle", "dihedral")
     return {
         "position": system.position,
-        "vectors": geometry.vectors(system.box),
+        "vectors": geometry.cell(system.box).vectors,
         "kind": np.searchsorted(types, system.types),
         "mass": system.mass,
         "molecule": system.molecule,

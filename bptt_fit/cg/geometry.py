@@ -3,24 +3,12 @@
 import numpy as np
 from scipy.sparse import coo_array, csgraph
 
-
-def vectors(box: np.ndarray) -> np.ndarray:
-    """`[3, 3]`, in rows, from the sides or from themselves."""
-    return np.diag(box) if box.ndim == 1 else box
+from bptt_fit.cell import Cell
 
 
-def volume(box: np.ndarray) -> float:
-    return float(abs(np.linalg.det(vectors(box))))
-
-
-def width(box: np.ndarray) -> float:
-    """The least distance between opposite faces."""
-    return float(1 / np.linalg.norm(np.linalg.inv(vectors(box)), axis=0).max())
-
-
-def nearest(links: np.ndarray, box: np.ndarray) -> np.ndarray:
-    """The shortest images of `links` `[..., 3]`."""
-    return np.asarray(links - (links @ np.linalg.inv(vectors(box))).round() @ vectors(box))
+def cell(box: np.ndarray) -> Cell:
+    """Periodic along all three axes."""
+    return Cell(box, (True, True, True))
 
 
 def molecules(bonds: np.ndarray, n: int) -> np.ndarray:
@@ -37,7 +25,7 @@ def made_whole(position: np.ndarray, bonds: np.ndarray, box: np.ndarray) -> np.n
     graph = _graph(np.concatenate([bonds, ties]), n + 1).tocsr()
     parent = csgraph.breadth_first_order(graph, n, directed=False)[1][:n]
     parent[roots] = roots
-    offset = nearest(position - position[parent], box)
+    offset = cell(box).nearest(position - position[parent])
     while (parent != parent[parent]).any():
         offset, parent = offset + offset[parent], parent[parent]
     return np.asarray(position[parent] + offset)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bptt_fit import md
+from bptt_fit.cell import each_frame
 from bptt_fit.cg import curves, geometry
 from bptt_fit.cg.curves import Curve
 from bptt_fit.cg.kinds import KINDS, Key
@@ -46,11 +47,7 @@ def in_frames(function: Observable, frames: Mapping[str, Any]) -> dict[str, np.n
 
 def each_box(frames: Mapping[str, Any]) -> np.ndarray:
     """`[frame, 3]` or `[frame, 3, 3]`."""
-    box, count = np.asarray(frames["box"], float), len(frames["position"])
-    is_one = box.ndim == 1 or (box.shape == (3, 3) and (count != 3 or box.min() <= 0))
-    if (box.shape if is_one else box.shape[1:]) not in ((3,), (3, 3)):
-        raise InputError(f"The frames' box must be sides or a matrix; got shape {list(box.shape)}.")
-    return np.broadcast_to(box, (count, *box.shape[not is_one :]))
+    return each_frame(np.asarray(frames["box"], float), len(frames["position"]), 3)
 
 
 def measured(system: System, targets: list[Distribution]) -> dict[Key, Curve]:
@@ -69,7 +66,7 @@ def _bins(system: System, target: Distribution, frames: Mapping[str, Any]) -> Cu
         some = slice(None, None, max(1, len(frames["position"]) // 32))
         listed = items(system, key)
         values = [
-            _length_or_angle(geometry.nearest(np.diff(x[listed], axis=1), box))
+            _length_or_angle(geometry.cell(box).nearest(np.diff(x[listed], axis=1)))
             for x, box in zip(frames["position"][some], each_box(frames)[some], strict=True)
         ]
         least, most = np.min(values), np.max(values)

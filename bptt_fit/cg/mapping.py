@@ -140,7 +140,7 @@ class _Mapper:
 
     def centres(self, position: np.ndarray, box: np.ndarray) -> np.ndarray:
         anchors, mass = position[self.first], self._atoms.mass[:, None]
-        offsets = geometry.nearest(position - anchors[self.bead], box)
+        offsets = geometry.cell(box).nearest(position - anchors[self.bead])
         return np.asarray(anchors + self.sums @ (mass * offsets) / (self.sums @ mass))
 
     def mapped(self, frames: Mapping[str, Any], length: float, energy: float) -> dict[str, Any]:
@@ -149,7 +149,7 @@ class _Mapper:
             raise InputError(
                 f"The frames have {position.shape[1]:,} atoms, and the system {len(self._atoms):,}."
             )
-        ratio = length * geometry.width(boxes[0]) / geometry.width(self._atoms.box)
+        ratio = length * geometry.cell(boxes[0]).width / geometry.cell(self._atoms.box).width
         if not 1 / UNLIKE < ratio < UNLIKE:
             raise InputError(
                 f"The trajectory's box is {ratio:.3g} times as wide as the system's. Name its "

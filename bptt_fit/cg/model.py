@@ -115,13 +115,13 @@ class Model:
         order = [Key.of("pair", a, b) for k, b in enumerate(names) for a in names[: k + 1]]
 
         def energy(params: Any, r: jax.Array, i: Any, j: Any) -> jax.Array:
-            return self._spline(order, params, pair_row(i, j), r * (_INTERVALS / self.cutoff))
+            row = pair_row(i["type"], j["type"])
+            return self._spline(order, params, row, r * (_INTERVALS / self.cutoff))
 
-        per_particle = {"type": kinds}
         return md.pair(
-            lambda params, r, i, j: energy(params, r, i["type"], j["type"]),
+            energy,
             cutoff=self.cutoff,
-            per_particle=per_particle,
+            per_particle={"type": kinds},
             exclude=system.exclusions if len(system.exclusions) else None,
             max_neighbors=room(system, self.cutoff),
             check_cutoff=False,
@@ -156,7 +156,7 @@ def pair_row(i: Any, j: Any) -> Any:
 
 def room(system: System, cutoff: float) -> int:
     """Neighbours of a bead for the XLA back end to hold: twice those in a uniform liquid."""
-    usual = 4 / 3 * math.pi * cutoff**3 * len(system) / geometry.volume(system.box)
+    usual = 4 / 3 * math.pi * cutoff**3 * len(system) / geometry.cell(system.box).volume
     return math.ceil(2 * usual) + 32
 
 

@@ -64,7 +64,7 @@ class StatePoint:
 
 
 def check_cutoff(system: System, key: Key, cutoff: float) -> None:
-    if (half := geometry.width(system.box) / 2) < cutoff:
+    if (half := geometry.cell(system.box).width / 2) < cutoff:
         needed = math.ceil((system.molecule.max() + 1) * (cutoff / half) ** 3)
         raise InputError(
             f"The cutoff of the {key}, {cutoff:g} nm, is past half of the box, {half:.3g} nm. "
@@ -81,7 +81,7 @@ def owner(system: System, frames: Mapping[str, Any]) -> System:
             f"The frames have {n:,} particles, but the system has {len(system.original):,} beads. "
             "If they are atoms, map them with cg.map_frames."
         )
-    ratio = geometry.width(histograms.each_box(frames)[0]) / geometry.width(found.box)
+    ratio = geometry.cell(histograms.each_box(frames)[0]).width / geometry.cell(found.box).width
     if not 1 / UNLIKE < ratio < UNLIKE:
         raise InputError(
             f"The frames' box is {ratio:.3g} times as wide as the system's. They must be in nm: if "

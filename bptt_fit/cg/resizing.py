@@ -68,7 +68,9 @@ def copied(listed: np.ndarray, molecule: np.ndarray, sources: np.ndarray) -> np.
 
 def contact(position: np.ndarray, molecule: np.ndarray, box: np.ndarray) -> float:
     """How close the beads of different molecules come, but for a few, and at most their spacing."""
-    reach = min(0.8 * (geometry.volume(box) / len(position)) ** (1 / 3), geometry.width(box) / 2)
+    reach = min(
+        0.8 * (geometry.cell(box).volume / len(position)) ** (1 / 3), geometry.cell(box).width / 2
+    )
     i, j, vector = analysis.bonds(position, box, reach)
     distances = np.sort(np.linalg.norm(vector[molecule[i] != molecule[j]], axis=1))
     return float(np.append(distances, reach)[min(len(distances), len(position) // 100)])

@@ -95,7 +95,7 @@ class System:
     @property
     def density(self) -> float:
         """In kg/m³."""
-        return float(self.mass.sum() / geometry.volume(self.box) / units.KG_PER_M3)
+        return float(self.mass.sum() / geometry.cell(self.box).volume / units.KG_PER_M3)
 
     def resized(self, molecules: int) -> Self:
         """So many molecules, packed anew at the same density and composition."""
@@ -184,14 +184,14 @@ def check_key(key: Key, systems: Sequence[System]) -> None:
 
 
 def _lengths(system: System, pairs: np.ndarray) -> np.ndarray:
-    links = geometry.nearest(np.subtract(*system.position[pairs.T]), system.box)
+    links = geometry.cell(system.box).nearest(np.subtract(*system.position[pairs.T]))
     return np.asarray(np.linalg.norm(links, axis=1))
 
 
 def _box(box: ArrayLike) -> np.ndarray:
     found = np.asarray(box, float)
     is_box = found.shape == (3, 3) or (found.shape == (3,) and found.min() > 0)
-    if not (is_box and 0 < geometry.volume(found) < np.inf):
+    if not (is_box and 0 < geometry.cell(found).volume < np.inf):
         raise InputError(f"box must be 3 sides above zero, or the cell's 3 vectors; got {box!r}.")
     return found
 
