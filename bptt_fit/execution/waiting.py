@@ -19,7 +19,7 @@ import jax
 
 from bptt_fit import memory
 from bptt_fit.errors import InputError
-from bptt_fit.kernels import fused
+from bptt_fit.kernels import loading
 
 _GLANCE, _GRACE = 0.1, 2.0  # seconds
 
@@ -91,6 +91,6 @@ def _in_background(job: Callable[[], None]) -> None:
 
 def _give_up(outcome: Future[Any], error: BaseException) -> None:
     leave_at_exit(error, lambda: not outcome.done())  # first, since a second signal may follow
-    with fused.failing():
+    with loading.failing():
         if not wait([outcome], _GRACE).done:
             error.add_note(_LEFT_RUNNING)

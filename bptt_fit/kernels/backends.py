@@ -3,33 +3,49 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from bptt_fit.kernels import reference
+import jax
+
+from bptt_fit.kernels import compiler, loading, reference
 from bptt_fit.kernels.binding import Rules
 from bptt_fit.kernels.graph import UnsupportedError
 from bptt_fit.kernels.lists import Layout
 from bptt_fit.kernels.plan import Backend
 
+_LOSS: dict[str | None, str] = {
+    "cpu": "is about twenty times slower than the fused kernel",
+    "accelerator": "launches several times as many kernels as the dense one",
+}
 _reported: set[str] = set()
 
 
-def choose(
-    backend: Backend,
-    generated: Rules,
-    plain: Callable[[Layout], Rules],
-    platform: str | None,
-) -> Rules:
-    """The `generated` rules on a CPU, where they can run, and else the `plain` ones."""
-    fallback = plain(reference.ACCELERATOR if platform == "accelerator" else reference.CPU)
-    if platform != "cpu" or backend == "xla":
-        return fallback
+def prepare(backend: Backend, dtype: Any) -> None:
+    """Start on what the fused back end will need, while JAX is busy tracing."""
+    if backend != "xla" and compiler.can_compile() and jax.default_backend() == "cpu":
+        loading.start_runtime(dtype)
+
+
+class Ways(NamedTuple):
+    """How an operation can be done: by routines on a CPU or an accelerator, or by plain JAX."""
+
+    fused: Rules
+    plain: Callable[[Layout], Rules]
+    dense: Rules | None = None
+
+
+def choose(backend: Backend, ways: Ways, platform: str | None) -> Rules:
+    """Routines where they can run, and else plain JAX. Off the CPU, no back end is an error."""
+    plain = ways.plain(reference.ACCELERATOR if platform == "accelerator" else reference.CPU)
+    generated = {"cpu": ways.fused, "accelerator": ways.dense, None: None}[platform]
+    if generated is None or backend == "xla":
+        return plain
 
     def attempt(first: Callable[..., Any], second: Callable[..., Any], *args: Any) -> Any:
         try:
             return first(*args)
         except UnsupportedError as error:
-            if backend == "fused":
+            if backend == "fused" and platform == "cpu":
                 raise ValueError(
                     f'backend="fused" cannot run this interaction: {error}. '
                     'backend="xla" runs it, more slowly.'
@@ -37,15 +53,14 @@ def choose(
             if str(error) not in _reported:
                 _reported.add(str(error))
                 warnings.warn(
-                    "An interaction runs on the XLA back end, which is about ten times slower "
-                    f"than the fused kernel, because {error}. A script that means this can say "
-                    'backend="xla".',
+                    f"An interaction runs on the XLA back end, which {_LOSS[platform]}, because "
+                    f'{error}. A script that means this can say backend="xla".',
                     stacklevel=1,
                 )
         return second(*args)
 
-    # Both back ends write the same tape, so either pass can fall back alone.
+    # All of them write the same tape, so either pass can fall back alone.
     return Rules(
-        partial(attempt, generated.forward, fallback.forward),
-        partial(attempt, generated.backward, fallback.backward),
+        partial(attempt, generated.forward, plain.forward),
+        partial(attempt, generated.backward, plain.backward),
     )

@@ -46,6 +46,12 @@ def compiler_command() -> list[str]:
     raise UnsupportedError("no C++ compiler was found; install g++ or clang++, or set CXX")
 
 
+def can_compile() -> bool:
+    with suppress(UnsupportedError):
+        return bool(compiler_command())
+    return False
+
+
 def _wrapped(words: list[str]) -> int:
     """How many words still belong to the command, as in `ccache g++`."""
     return next((k for k, word in enumerate(words) if word.startswith("-")), len(words))

@@ -1,67 +1,24 @@
 """The fused back end: whole runs of generated code, called through `jax.ffi`."""
 
-import ctypes
 import math
-import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bptt_fit.kernels import compiler, emit, moving
+from bptt_fit.kernels import emit, loading, moving
 from bptt_fit.kernels.binding import Arrays, Rules, Varied
 from bptt_fit.kernels.groups import Group, Listed, Pairs, Triplets
 from bptt_fit.kernels.plan import Integration, Plan
-from bptt_fit.kernels.routines import Routine, Task, move_routine, phases, row_width
+from bptt_fit.kernels.routines import Task, row_width
+from bptt_fit.kernels.run_routines import RunRoutines
 
 # Lists grow as they need to, up to this mean number of neighbours or the group's own, if larger.
 _MOST_NEIGHBORS = 2048
 _MOST_NEIGHBORS_IN_TRIPLETS = 256
-
-TARGET = "bptt_fit_"
-"""How the names of the kernel's custom calls begin."""
-
-_runtimes: dict[str, ctypes.CDLL] = {}
-_routines: set[int] = set()
-_loading = threading.Lock()
-
-
-@contextmanager
-def failing() -> Iterator[None]:
-    """Within it, every call of the kernel fails at its next step, and so does its program."""
-    runtimes = list(_runtimes.values())
-    try:
-        for runtime in runtimes:
-            runtime.bptt_cancel(1)
-        yield
-    finally:
-        for runtime in runtimes:
-            runtime.bptt_cancel(0)
-
-
-def _load(routines: Sequence[Routine], dtype: Any) -> tuple[str, list[int]]:
-    """Makes the routines callable; returns the FFI target and their names there."""
-    real = {4: "float", 8: "double"}[dtype.itemsize]
-    target, prefix = f"{TARGET}{real}", f"#define BPTT_REAL {real}\n"
-    sources = [prefix + emit.source(routine) for routine in routines]
-    names = [int(compiler.digest(source.encode())[:15], 16) for source in sources]
-    with _loading, ThreadPoolExecutor() as pool:
-        missing = {n: text for n, text in zip(names, sources, strict=True) if n not in _routines}
-        libraries = pool.map(compiler.library, missing.values())
-        if target not in _runtimes:
-            runtime = compiler.library(f'{prefix}#include "runtime.h"\n')
-            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(runtime.bptt_execute), "cpu")
-            _runtimes[target] = runtime
-        for name, library in zip(missing, libraries, strict=True):
-            _runtimes[target].bptt_register(ctypes.c_int64(name), library.bptt_routine)
-            _routines.add(name)
-    return target, names
 
 
 class _List(NamedTuple):
@@ -88,46 +45,24 @@ class _List(NamedTuple):
                 return cls(2, n * max(group.max_neighbors, _MOST_NEIGHBORS_IN_TRIPLETS))
 
 
-@dataclass(frozen=True)
-class _Program:
-    """The routines of a run: those of each phase in turn and then, if there are steps, the move."""
-
-    routines: list[Routine]
-    phases: list[int]
-
-    @classmethod
-    def of(cls, run: Integration, wanted: Integration, task: Task) -> Self:
-        found = phases(run.plan, wanted.plan, task)
-        if run.steps:
-            found.append([move_routine(run, wanted, adjoint=task is Task.FORCE_ADJOINT)])
-        numbers = [number for number, phase in enumerate(found) for _ in phase]
-        return cls([routine for phase in found for routine in phase], numbers)
-
-    def uniforms(self, run: Integration) -> dict[str, list[jax.Array]]:
-        """Each routine's fixed numbers, and its varying ones."""
-        stages = moving.stages(run)
-        of_move = jax.tree.leaves(run.move), moving.of_move(run, stages)
-        of_plan = jax.tree.leaves(run.plan), moving.of_passes(run, stages)
-        both = [
-            x.uniforms.vectors(*(of_move if x.group is None else of_plan)) for x in self.routines
-        ]
-        return {"fixed": [x for x, _ in both], "varying": [x for _, x in both]}
-
-
 _Buffers = dict[str, list[Any]]
 """By name, as `cpp/runtime.h` looks them up: one array, or one for each list or routine."""
 
 
 def _execute(
-    run: Integration, program: _Program, given: _Buffers, wanted: _Buffers, *, backward: bool
+    run: Integration, routines: RunRoutines, given: _Buffers, wanted: _Buffers, *, backward: bool
 ) -> _Buffers:
     """The runtime's outputs: the rows, an overflow, the energy, and those `wanted`, by shape."""
     plan, dtype = run.plan, run.momenta.dtype
-    target, names = _load(program.routines, dtype)
+    searched = {k for k, group in enumerate(plan.groups) if isinstance(group, Pairs)}
+    codes = [emit.code(x, over_strips=x.group in searched) for x in routines.all]
+    target, names = loading.load([code.source for code in codes], dtype)
     lists = [_List.of(group, len(plan.coordinates)) for group in plan.groups]
     inputs = given | {
         "box": [plan.cell.vectors],
         "kicks": [run.kicks],
+        "cutoffs": [np.array([group.cutoff or 0 for group in plan.groups], dtype)],
+        "numbers": [np.array(code.numbers, dtype) for code in codes],
         "counters": [jnp.hstack([run.key, run.clock, run.length.astype(jnp.uint32)])],
         "listed": [x.listed for x in lists],
         "excluded_starts": [x.excluded_starts for x in lists],
@@ -145,19 +80,18 @@ def _execute(
         *flat(inputs),
         inputs=" ".join(labels(inputs)),
         outputs=" ".join(labels(outputs)),
-        backward=np.bool_(backward),
-        steps=np.int64(run.steps),
-        width=np.int64(row_width(plan)),
+        backward=whole([backward]),
+        steps=whole([run.steps]),
+        width=whole([row_width(plan)]),
         periodic=whole(plan.cell.periodic),
-        devices=np.int64(_devices_at_work()),
+        devices=whole([_devices_at_work()]),
         routines=whole(names),
-        phases=whole(program.phases),
-        groups=whole(-1 if x.group is None else x.group for x in program.routines),
-        reads=whole(bits(x.reads) for x in program.routines),
-        writes=whole(bits(x.writes) for x in program.routines),
+        phases=whole(routines.phases),
+        groups=whole(-1 if x.group is None else x.group for x in routines.all),
+        reads=whole(bits(x.reads) for x in routines.all),
+        writes=whole(bits(x.writes) for x in routines.all),
         kinds=whole(x.kind for x in lists),
         most_pairs=whole(min(x.most_pairs, 2**31) for x in lists),
-        cutoffs=np.array([group.cutoff or 0 for group in plan.groups], np.float64),
     )
     found: _Buffers = defaultdict(list)
     for name, result in zip(labels(outputs), results, strict=True):
@@ -171,25 +105,22 @@ def _devices_at_work() -> int:
     return min(math.prod(mesh.axis_sizes), jax.local_device_count(backend="cpu"))
 
 
-def _differentiable_inputs(run: Integration, program: _Program) -> _Buffers:
-    rows = {"coordinates": [run.plan.coordinates], "momenta": [run.momenta]}
-    return rows | {"attributes": [run.plan.attributes]} | program.uniforms(run)
-
-
 def _forward(run: Integration, task: Task, record: bool = False) -> _Buffers:
-    program = _Program.of(run, jax.tree.map(lambda _: False, run), task)
-    tape = {"tape": [run.tape_shape]} if record else {}
-    return _execute(run, program, _differentiable_inputs(run, program), tape, backward=False)
+    routines = RunRoutines.of(run, jax.tree.map(lambda _: False, run), task)
+    wanted = {"tape": [run.tape_shape] * record, "path": [run.result_shape] * 2 * run.every_step}
+    return _execute(run, routines, routines.inputs(run), wanted, backward=False)
 
 
 def _backward(varied: Varied, task: Task, tape: jax.Array, cotangents: Arrays) -> Arrays:
     """The rows go in as their cotangents, and each input's cotangent comes out under its name."""
-    program = _Program.of(varied.inputs, varied.wanted, task)
-    inputs_of = lambda values: _differentiable_inputs(varied.rebuild(values), program)
+    routines = RunRoutines.of(varied.inputs, varied.wanted, task)
+    inputs_of = lambda values: routines.inputs(varied.rebuild(values))
     inputs, pull = jax.vjp(inputs_of, varied.values)
-    given = inputs | {"coordinates": [cotangents[0]], "momenta": [cotangents[1]], "tape": [tape]}
+    (q_bar, p_bar), _ = moving.result_bars(varied.inputs, cotangents)
+    given = inputs | {"coordinates": [q_bar], "momenta": [p_bar], "tape": [tape]}
+    given["path"] = list(cotangents) if varied.inputs.every_step else []
     shapes = {name: [x.shape for x in arrays] for name, arrays in inputs.items()}
-    found = _execute(varied.inputs, program, given, shapes, backward=True)
+    found = _execute(varied.inputs, routines, given, shapes, backward=True)
     overflowed = found["overflow"][0] > 0
     return [jnp.where(overflowed, jnp.nan, x) for x in pull({k: found[k] for k in inputs})[0]]
 
@@ -231,7 +162,8 @@ def _forces_adjoint(varied: Varied, tape: Arrays, cotangents: Arrays) -> Arrays:
 
 def _run(run: Integration, record: bool) -> tuple[Arrays, Arrays]:
     found = _forward(run, Task.FORCE, record)
-    return [*found["coordinates"], *found["momenta"], *found["overflow"]], found["tape"]
+    rows = found["path"] or [*found["coordinates"], *found["momenta"]]
+    return [*rows, *found["overflow"]], found["tape"]
 
 
 def _run_adjoint(varied: Varied, tape: Arrays, cotangents: Arrays) -> Arrays:

@@ -1,7 +1,8 @@
 """Straight-line scalar programs, simplified as they are built.
 
 There is one type, the kernel's real. Integers are whole reals and booleans are 0 or 1. Equal
-expressions are one node, and signs ride beside the nodes, where they cost nothing.
+expressions are one node. Signs and factors of two ride beside the nodes, where they are exact, and
+cost nothing until a sum takes them in.
 """
 
 import math
@@ -15,6 +16,7 @@ MAX_NODES = 60_000
 
 # Constant factors in a row are merged up to this size; past it, they could leave float32's range.
 _LARGEST_FACTOR = 2.0**20
+_CARRIED = {2.0**k for k in range(-4, 5)}
 
 _COMPARISONS = {"<": np.less, "<=": np.less_equal, "==": np.equal}
 
@@ -51,7 +53,7 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """`factor` times a node: any number times node 0, which is one, or ±1 times another."""
+    """`factor` times a node. Only node 0, which is one, takes other than a small power of two."""
 
     factor: float
     node: int = 0
@@ -62,6 +64,11 @@ class Value:
 
 
 ZERO, ONE = Value(0.0), Value(1.0)
+
+
+def is_plain_number(x: float) -> bool:
+    """Whether `x` is part of a formula's shape. Code is the same for any other value in a place."""
+    return abs(x) in (0, 0.5, 1, 2) or not math.isfinite(x)
 
 
 class Node(NamedTuple):
@@ -102,15 +109,18 @@ class Graph:
         product = factor * value.factor
         if value.is_constant:
             return Value(product if factor and value.factor else 0.0)
-        if factor == 0:
-            return ZERO
-        if abs(product) == 1:
+        if abs(product) in _CARRIED:
             return Value(product, value.node)
+        return self._times(factor, value) if factor else ZERO
+
+    def _times(self, factor: float, value: Value) -> Value:
+        """As a node of its own, which takes in the value's factors."""
+        product = factor * value.factor
         op, args, _ = self.nodes[value.node]
         if op == "mul" and args[0].is_constant:
             merged = product * args[0].factor
             if 1 / _LARGEST_FACTOR <= abs(merged) <= _LARGEST_FACTOR:
-                return self.scale(merged, args[1])
+                return self._times(merged, args[1])
         scaled = self.node("mul", (Value(abs(product)), Value(1.0, value.node)))
         return Value(math.copysign(1.0, product), scaled.node)
 
@@ -121,7 +131,7 @@ class Graph:
             return self.scale(a.factor + b.factor, Value(1.0, a.node))
         if a.node < b.node:
             a, b = b, a
-        terms = Value(1.0, a.node), Value(b.factor * a.factor, b.node)
+        terms = Value(1.0, a.node), Value(b.factor / a.factor, b.node)
         return Value(a.factor, self.node("add", terms).node)
 
     def sub(self, a: Value, b: Value) -> Value:
@@ -137,14 +147,15 @@ class Graph:
         if a.node > b.node:
             a, b = b, a
         if a.is_constant:
-            return self.scale(a.factor, b)
+            is_carried = is_plain_number(a.factor) or b.is_constant
+            return self.scale(a.factor, b) if is_carried else self._times(a.factor, b)
         product = self.node("mul", (Value(1.0, a.node), Value(1.0, b.node)))
         return self.scale(a.factor * b.factor, product)
 
     def reciprocal(self, a: Value) -> Value:
         if a.is_constant:
             return self.call("reciprocal", a)
-        return self.scale(a.factor, self.call("reciprocal", Value(1.0, a.node)))
+        return self.scale(1 / a.factor, self.call("reciprocal", Value(1.0, a.node)))
 
     def div(self, a: Value, b: Value) -> Value:
         """Through the reciprocal, which the derivatives and other quotients then share."""
@@ -164,7 +175,7 @@ class Graph:
             with np.errstate(all="ignore"):
                 return Value(float(_FUNCTIONS[function](*(arg.factor for arg in args))))
         if function == "abs":
-            args = (Value(1.0, args[0].node),)
+            return Value(abs(args[0].factor), self.node("abs", [Value(1.0, args[0].node)]).node)
         if function in ("max", "min"):
             args = tuple(sorted(args, key=lambda arg: (-arg.node, arg.factor)))
         return self.node(function, args)

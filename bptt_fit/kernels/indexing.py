@@ -20,6 +20,11 @@ class Source(NamedTuple):
     read: Callable[[Value, int], Value]
 
 
+def whole(source: Source) -> Lanes:
+    offsets = np.arange(math.prod(source.shape)).reshape(source.shape)
+    return tabulate(source.shape, lambda index: source.read(ZERO, int(offsets[index])))
+
+
 def from_lanes(g: Graph, array: Lanes) -> Source:
     """An array that lives in registers, and so is indexed by a chain of selections."""
     flat = array.ravel()
@@ -33,6 +38,22 @@ def from_lanes(g: Graph, array: Lanes) -> Source:
     return Source(array.shape, read)
 
 
+def clamped(g: Graph, index: Value, last: int) -> Value:
+    """From 0 to `last`. NaN becomes 0: this is what keeps the kernel's reads in bounds."""
+    raised, limit = g.where(ZERO, "<", index, index, ZERO), Value(float(last))
+    return g.where(raised, "<", limit, raised, limit) if last > 0 else ZERO
+
+
+def extents(name: str, shape: Sequence[int], params: dict[str, Any]) -> list[Any] | None:
+    """For each array of a read's starts, how many places they can have. None if others count."""
+    places = np.subtract(shape, params["slice_sizes"]) + 1
+    if name == "dynamic_slice":
+        return list(places)
+    if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        return None
+    return [places[list(params["dimension_numbers"].start_index_map)]]
+
+
 def _window(
     g: Graph, source: Source, starts: Sequence[Value], sizes: Sequence[int]
 ) -> tuple[Callable[[Sequence[int]], Value], Value]:
@@ -40,10 +61,7 @@ def _window(
     strides = [math.prod(source.shape[axis + 1 :]) for axis in range(len(sizes))]
     flat, inside = ZERO, ONE
     for start, size, extent, stride in zip(starts, sizes, source.shape, strides, strict=True):
-        # Written so that NaN becomes 0: this is what keeps the kernel's reads in bounds.
-        moved = g.where(ZERO, "<", start, start, ZERO)
-        last = Value(float(extent - size))
-        moved = g.where(moved, "<", last, moved, last) if extent > size else ZERO
+        moved = clamped(g, start, extent - size)
         flat = g.add(flat, g.scale(stride, moved))
         inside = g.where(moved, "==", start, inside, ZERO)
     return lambda index: source.read(flat, int(np.dot(index, strides))), inside

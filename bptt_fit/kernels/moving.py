@@ -1,7 +1,9 @@
 """The parts of one stage of a run, in plain JAX."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,3 +43,16 @@ def moved(
     normals = noise.normal(run.key, clock, len(q), run.noise_size, q.dtype)
     new = jax.vmap(partial(run.move, of_move(run, stage)))(q, p, run.plan.attributes, normals)
     return jnp.where(last, q, new[0]), jnp.where(last, p, new[1])
+
+
+def result(run: Integration, last: Sequence[Any], path: Sequence[Any]) -> Sequence[Any]:
+    """A run's coordinates and momenta, from the `last` ones or the `path` through the stages."""
+    return [x[1:] for x in path] if run.every_step else last
+
+
+def result_bars(run: Integration, cotangents: Sequence[Any]) -> tuple[Any, Any]:
+    """The transpose of `result`. Without `every_step`, each stage's cotangents are plain zeros."""
+    if run.every_step:
+        path = [jnp.pad(x, [(1, 0), (0, 0), (0, 0)]) for x in cotangents]
+        return [jnp.zeros_like(run.momenta)] * 2, path
+    return cotangents, [jnp.zeros(run.steps + 1, run.momenta.dtype)] * 2

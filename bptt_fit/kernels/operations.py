@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bptt_fit.kernels import fused, moving, reference
-from bptt_fit.kernels.backends import choose
+from bptt_fit.kernels import dense, fused, moving, reference
+from bptt_fit.kernels.backends import Ways, choose
 from bptt_fit.kernels.binding import bind
 from bptt_fit.kernels.plan import Integration, Plan
 
 
 def energy(plan: Plan) -> tuple[jax.Array, jax.Array]:
     """The total energy, and whether a list overflowed. No pass may give forces."""
-    total, overflow = _of_passes(plan, fused.ENERGY, reference.energy_rules, plan.weights.shape)
+    ways = Ways(fused.ENERGY, reference.energy_rules)
+    total, overflow = _of_passes(plan, ways, plan.weights.shape)
     return _spoilt(plan, total + _whole_energy(plan, plan.coordinates), overflow)
 
 
@@ -26,7 +27,7 @@ def forces(plan: Plan) -> tuple[jax.Array, jax.Array]:
 
 
 def integrate(run: Integration) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The final coordinates and momenta, and whether a list overflowed."""
+    """The coordinates and momenta, and whether a list overflowed."""
     q, p, overflow = _step_by_step(run) if run.plan.whole else _in_one_call(run)
     return jnp.where(overflow > 0, jnp.nan, q), jnp.where(overflow > 0, jnp.nan, p), overflow > 0
 
@@ -37,11 +38,11 @@ def _spoilt(plan: Plan, value: jax.Array, overflow: jax.Array) -> tuple[jax.Arra
     return value * jnp.where(spoilt, jnp.nan, 1).astype(value.dtype), overflow > 0
 
 
-def _of_passes(plan: Plan, generated: Any, plain: Any, shape: tuple[int, ...]) -> Any:
+def _of_passes(plan: Plan, ways: Ways, shape: tuple[int, ...]) -> Any:
     shapes = [jax.ShapeDtypeStruct(x, plan.coordinates.dtype) for x in (shape, ())]
     if not plan.passes:
         return [jnp.zeros_like(x) for x in shapes]
-    chooser = partial(choose, plan.backend, generated, plain)
+    chooser = partial(choose, plan.backend, ways)
     return bind(chooser, replace(plan, whole=()), shapes, [])
 
 
@@ -52,14 +53,15 @@ def _whole_energy(plan: Plan, coordinates: jax.Array) -> jax.Array:
 
 def _forces(plan: Plan) -> tuple[jax.Array, jax.Array]:
     q = plan.coordinates
-    force, overflow = _of_passes(plan, fused.FORCES, reference.force_rules, q.shape)
+    force, overflow = _of_passes(plan, Ways(fused.FORCES, reference.force_rules), q.shape)
     return force - jax.grad(_whole_energy, 1)(plan, q), overflow
 
 
 def _in_one_call(run: Integration) -> Any:
     like = partial(jax.ShapeDtypeStruct, dtype=run.momenta.dtype)
-    chooser = partial(choose, run.plan.backend, fused.RUN, reference.run_rules)
-    rows = like(run.momenta.shape)
+    ways = Ways(fused.RUN, reference.run_rules, dense.RUN if dense.suits(run) else None)
+    chooser = partial(choose, run.plan.backend, ways)
+    rows = like(run.result_shape)
     return bind(chooser, run, [rows, rows, like(())], [like(run.tape_shape)])
 
 
@@ -72,7 +74,9 @@ def _step_by_step(run: Integration) -> Any:
         q, p, overflow = carry
         q, p = moving.moved(run, jnp.where(stage == 0, run.steps, stage - 1), q, p)
         force, more = _forces(moving.plan_at(run, stage, q))
-        return (q, p + moving.kick(run, stage) * force, overflow + more), None
+        closed = (q, p + run.kicks[2] * force) if run.every_step else ()
+        return (q, p + moving.kick(run, stage) * force, overflow + more), closed
 
     start = run.plan.coordinates, run.momenta, jnp.zeros((), run.momenta.dtype)
-    return lax.scan(one_stage, start, moving.stages(run))[0]
+    (q, p, overflow), path = lax.scan(one_stage, start, moving.stages(run))
+    return *moving.result(run, (q, p), path), overflow

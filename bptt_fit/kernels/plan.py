@@ -32,7 +32,9 @@ class Gives(Enum):
     """What a pass finds for each item."""
 
     ENERGY = auto()
-    """One number; or, where only their totals are asked for, a vector of at most 16."""
+    """One number; or, where only their totals are asked for, a vector."""
+    BINS = auto()
+    """An index and four numbers, which are added to that row of an energy `[bins, 4]`."""
     DENSITIES = auto()
     """A row for each member, which is added to its densities."""
     FORCES = auto()
@@ -96,6 +98,7 @@ class Integration:
     and momenta, from `noise_size` standard normal numbers that depend on `key`, `clock + stage`
     and the particle's number. `kicks` are the multiples for the first, a middle and the last stage.
     `length` may be known only when it runs, and `steps` is the most that it can be.
+    With `every_step`, it is all of them, and the result is the state after each.
     """
 
     plan: Plan
@@ -107,6 +110,12 @@ class Integration:
     length: jax.Array
     steps: int = field(metadata=_STATIC)
     noise_size: int = field(metadata=_STATIC)
+    every_step: bool = field(default=False, metadata=_STATIC)
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        """Of its coordinates, and of its momenta."""
+        return (self.steps,) * self.every_step + self.momenta.shape
 
     @property
     def tape_shape(self) -> tuple[int, ...]:

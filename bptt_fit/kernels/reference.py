@@ -96,6 +96,9 @@ def _visit(plan: Plan, densities: jax.Array | None, index: int, chunk: Chunk) ->
     )
     if one.gives is Gives.ENERGY:
         return jnp.sum(jnp.where(live, results[0].T, 0), -1)
+    if one.gives is Gives.BINS:
+        bins, added = results[0].astype(jnp.int32), jnp.where(live[:, None], results[1], 0)
+        return jnp.zeros_like(plan.weights).at[bins].add(added, mode="clip")
     total = jnp.zeros((len(whole_rows), results[0].shape[1]), whole_rows.dtype)
     for member, result in zip(chunk.members, results, strict=True):
         total = total.at[member].add(jnp.where(live[:, None], result, 0))
@@ -203,13 +206,14 @@ def _run(layout: Layout, run: Integration, record: bool) -> tuple[Arrays, Arrays
         q, p, found, overflowed = carry
         plan = moving.plan_at(run, stage, q)
         lists = _follow(empty, found, plan)
-        p += moving.kick(run, stage) * _force(plan, lists)
+        force = _force(plan, lists)
+        closed, p = (q, p + run.kicks[2] * force), p + moving.kick(run, stage) * force
         carry = (*moving.moved(run, stage, q, p), lists.found, overflowed | lists.overflowed)
-        return carry, [jnp.stack([q, p])] if record else []
+        return carry, (closed if run.every_step else (), [jnp.stack([q, p])] if record else [])
 
     start = run.plan.coordinates, run.momenta, empty.found, jnp.array(False)
-    (q, p, _, overflowed), tape = lax.scan(one_stage, start, moving.stages(run))
-    return [q, p, overflowed.astype(q.dtype)], tape
+    (q, p, _, overflowed), (path, tape) = lax.scan(one_stage, start, moving.stages(run))
+    return [*moving.result(run, (q, p), path), overflowed.astype(q.dtype)], tape
 
 
 def _run_adjoint(layout: Layout, varied: Varied, tape: Arrays, cotangents: Arrays) -> Arrays:
@@ -218,22 +222,25 @@ def _run_adjoint(layout: Layout, varied: Varied, tape: Arrays, cotangents: Array
 
     def one_stage(carry: Any, taped: Any) -> Any:
         q_bar, p_bar, values_bar, found, overflowed = carry
-        stage, (q, p) = taped
+        stage, (q, p), (q_seed, p_seed) = taped
         move = lambda values, q, p: moving.moved(varied.rebuild(values), stage, q, p)
         moved_bar, q_bar, p_bar = jax.vjp(move, values, q, p)[1]((q_bar, p_bar))
         plan_of = lambda x: moving.plan_at(varied.rebuild(x[0]), stage, x[1])
         lists = _follow(empty, found, plan_of((values, q)))
-        kicked_bar, more = _force_bar(plan_of, (values, q), lists, moving.kick(run, stage) * p_bar)
+        direction = moving.kick(run, stage) * p_bar + run.kicks[2] * p_seed
+        kicked_bar, more = _force_bar(plan_of, (values, q), lists, direction)
         values_bar = [sum(x) for x in zip(values_bar, moved_bar, kicked_bar, strict=True)]
-        return (q_bar + more, p_bar, values_bar, lists.found, overflowed | lists.overflowed), None
+        bars = q_bar + more + q_seed, p_bar + p_seed, values_bar
+        return (*bars, lists.found, overflowed | lists.overflowed), None
 
     def starting(values: Arrays) -> Any:
         run = varied.rebuild(values)
         return run.plan.coordinates, run.momenta, values
 
-    end = *cotangents[:2], [jnp.zeros_like(x) for x in values], empty.found, jnp.array(False)
+    last, seeds = moving.result_bars(run, cotangents[:2])
+    end = *last, [jnp.zeros_like(x) for x in values], empty.found, jnp.array(False)
     start: Any
-    start, _ = lax.scan(one_stage, end, (moving.stages(run), tape[0]), reverse=True)
+    start, _ = lax.scan(one_stage, end, (moving.stages(run), tape[0], seeds), reverse=True)
     return _unless(start[4], jax.vjp(starting, values)[1](start[:3])[0])
 
 

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from bptt_fit.kernels.arrays import Lanes, tabulate
 from bptt_fit.kernels.calculus import directional, gradient
-from bptt_fit.kernels.graph import ZERO, Graph, Value
+from bptt_fit.kernels.graph import ZERO, Graph, Node, Value
+from bptt_fit.kernels.indexing import clamped
 from bptt_fit.kernels.plan import Gives, Integration, Plan
 from bptt_fit.kernels.translate import Translator
-from bptt_fit.kernels.uniforms import Slot, Uniforms
+from bptt_fit.kernels.uniforms import Slot, Uniform, Uniforms, laid_out
 
 BLOCK = 4
 """Rows are loaded and stored this many columns at a time."""
@@ -75,6 +77,8 @@ class Routine:
     uniform_bars: dict[int, Value] = field(default_factory=dict)
     """By the node that reads the uniform number."""
     energy: list[Value] = field(default_factory=list)
+    bins: list[tuple[Value, list[Value]]] = field(default_factory=list)
+    """Where a row of the energy starts, and what to add to it."""
     squares: list[Value] = field(default_factory=list)
     """Squared lengths. An item is ignored if one of them reaches the square of `cutoff`."""
     cutoff: float = 0.0
@@ -82,13 +86,34 @@ class Routine:
     @property
     def results(self) -> list[Value]:
         indices = [arg for number in self.uniform_bars for arg in self.graph.nodes[number].args]
-        return [*self.columns.values(), *self.uniform_bars.values(), *indices, *self.energy]
+        binned = [x for index, row in self.bins for x in (index, *row)]
+        sums = [*self.uniform_bars.values(), *indices, *self.energy, *binned]
+        return [*self.columns.values(), *sums]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Those that it needs, or finds the cotangent of."""
+        needed = {*self.graph.needed_for([*self.results, *self.squares]), *self.uniform_bars}
+        return [self.graph.nodes[number] for number in sorted(needed)]
+
+    @cached_property
+    def tables(self) -> dict[Uniform, int]:
+        """The uniform arrays that it uses, and where each starts."""
+        return laid_out(node.tag for node in self.nodes if isinstance(node.tag, Slot))
+
+    @property
+    def cotangents(self) -> list[tuple[Slot, Value | None, Value]]:
+        """Each uniform number's that it finds, with the index if the number is looked up."""
+        nodes: list[Any] = [(self.graph.nodes[k], x) for k, x in self.uniform_bars.items()]
+        return [(node.tag, node.args[0] if node.args else None, x) for node, x in nodes]
+
+    def place(self, slot: Slot) -> tuple[int, int]:
+        """The kind of vector that holds a uniform number, and where."""
+        return slot.table.kind, self.tables[slot.table] + slot.offset
 
     @property
     def reads(self) -> set[Rows]:
-        needed = self.graph.needed_for([*self.results, *self.squares])
-        tags = (self.graph.nodes[number].tag for number in needed)
-        return {tag.rows for tag in tags if isinstance(tag, Column)}
+        return {node.tag.rows for node in self.nodes if isinstance(node.tag, Column)}
 
     @property
     def writes(self) -> set[Rows]:
@@ -125,7 +150,7 @@ def _derivatives(
 
     def is_target(number: int) -> bool:
         tag = nodes[number].tag
-        return tag.wanted if isinstance(tag, Slot) else isinstance(tag, Column) and moves(tag)
+        return tag.table.wanted if isinstance(tag, Slot) else isinstance(tag, Column) and moves(tag)
 
     columns = {}
     for number, value in gradient(routine.graph, seeds, is_target).items():
@@ -146,6 +171,7 @@ class _Visit:
         size, members = moving + plan.attributes.shape[1], range(group.members)
         self._graph, self._task, self._gives = graph, task, one.gives
         self._moving, self._densities = moving, plan.densities
+        self._bins = plan.weights.size // BLOCK
         self._varied = size if wanted.attributes else moving
 
         def one_item(plan: Plan, stage: Any, differences: Any, *rest: Any) -> Any:
@@ -153,6 +179,8 @@ class _Visit:
             found = plan.passes[index].function(stage, links, *rest)
             if task is Task.ENERGY_ADJOINT and one.gives is Gives.ENERGY:
                 found = [jnp.sum(plan.weights * found[0])]
+            if task is Task.ENERGY_ADJOINT and one.gives is Gives.BINS:
+                found = [plan.weights.at[found[0].astype(int)].get(mode="clip") @ found[1]]
             return [x @ x for x in links], found
 
         dimension = plan.cell.dimension
@@ -186,6 +214,10 @@ class _Visit:
         graph, routine = self._graph, self._routine
         if self._gives is Gives.FORCES:
             return self._of_forces(graph.node(WEIGHT))
+        if self._task is Task.ENERGY and self._gives is Gives.BINS:
+            index, row = self._outputs
+            routine.bins = [(graph.scale(BLOCK, clamped(graph, index[()], self._bins - 1)), [*row])]
+            return routine
         if self._task is Task.ENERGY:
             routine.energy = list(self._outputs[0].flat)
             return routine

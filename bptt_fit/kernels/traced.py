@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import jax
 
+from bptt_fit.compiling import full_precision
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -17,7 +19,8 @@ class Traced:
 
     @classmethod
     def of(cls, function: Callable[..., Any], *examples: Any) -> Self:
-        closed = jax.make_jaxpr(function)(*examples)
+        with full_precision():
+            closed = jax.make_jaxpr(function)(*examples)
         lifted = [k for k, const in enumerate(closed.consts) if isinstance(const, jax.core.Tracer)]
 
         def explicit(operands: tuple[Any, ...], *args: Any) -> Any:

@@ -10,21 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from bptt_fit.kernels import arrays, indexing
+from bptt_fit.kernels import arrays, indexing, picks
 from bptt_fit.kernels.arrays import Lanes, tabulate
 from bptt_fit.kernels.calculus import gradient
 from bptt_fit.kernels.elementwise import scalar_rule, select_n
 from bptt_fit.kernels.graph import MAX_NODES, ONE, ZERO, Graph, UnsupportedError, Value
 from bptt_fit.kernels.integers import Ranges
-from bptt_fit.kernels.uniforms import Slot, Uniform, Uniforms, evaluate
+from bptt_fit.kernels.picks import Picked, Picks
+from bptt_fit.kernels.uniforms import Uniform, Uniforms, evaluate
 from bptt_fit.types import PyTree
 
 # Larger constant arrays are passed as data, not written into the source.
 _LARGEST_LITERAL = 1024
+# Up to here, choosing among a table's entries costs less than loading one for each lane.
+_MOST_SELECTIONS = 9
 
 _CALLS = ("jit", "closed_call", "remat2", "checkpoint")
 
-Array = Lanes | Uniform
+Array = Lanes | Uniform | Picked
 
 
 class Translator:
@@ -38,6 +41,7 @@ class Translator:
         self.graph = Graph()
         self.uniforms = Uniforms(jax.tree.leaves(operands), jax.tree.leaves(wanted), real)
         self.ranges = Ranges(self.graph, real)
+        self._picks = Picks(self.graph, self.uniforms, self._read)
         self._operands = operands
         self._real = real
 
@@ -76,6 +80,8 @@ class Translator:
                 return folded
             inputs = zip(args, eqn.invars, strict=True)
             return self.uniforms.record(eqn, [self._uniform(x, v.aval) for x, v in inputs])
+        if rows := self._rows(eqn, args):
+            return rows
         unrolled = self._unroll(eqn, args)
         if unrolled is None:
             raise UnsupportedError(f"it uses the primitive `{eqn.primitive.name}`")
@@ -83,13 +89,29 @@ class Translator:
             raise UnsupportedError(misfit)
         return unrolled
 
+    def _rows(self, eqn: core.JaxprEqn, args: list[Array]) -> list[Picked] | None:
+        """The equation's outputs, if it picks long rows of a table or works on them alone."""
+        if not picks.gives_rows(eqn):
+            return None
+        name, avals = eqn.primitive.name, [variable.aval for variable in eqn.invars]
+        is_read = name in indexing.READS
+        whole = list(zip(args, avals, strict=True))[: 1 if is_read else None]
+        if not all(isinstance(x, Uniform | Picked) or _is_constant(x) for x, _ in whole):
+            return None
+        given = [x if isinstance(x, Picked) else Picked(self._uniform(x, v)) for x, v in whole]
+        if is_read:
+            extents = indexing.extents(name, getattr(avals[0], "shape", ()), eqn.params) or []
+            starts = zip(map(self._lanes, args[1:]), extents, avals[1:], strict=False)
+            given += filter(None, (self._picks.of_starts(*start) for start in starts))
+        return self._picks.apply(eqn, given) if len(given) == len(args) else None
+
     def _misfit(self, eqn: core.JaxprEqn, outputs: Sequence[Array]) -> str | None:
         """Why reals cannot stand for the equation's integers, if they cannot."""
         avals: list[Any] = [variable.aval for variable in eqn.outvars]
         causes = (
             self.ranges.misfit(value, aval.dtype)
             for aval, output in zip(avals, outputs, strict=True)
-            if jnp.issubdtype(aval.dtype, jnp.integer) and not isinstance(output, Uniform)
+            if jnp.issubdtype(aval.dtype, jnp.integer) and not isinstance(output, Uniform | Picked)
             for value in output.flat
         )
         return next(filter(None, causes), None)
@@ -108,12 +130,14 @@ class Translator:
         if name == "cond":
             return self._cond(eqn, args)
         if name in indexing.READS:
-            source = self._source(args[0], eqn.invars[0].aval)
+            source = self._source(args[0], eqn.invars[0].aval, eqn.params["slice_sizes"])
             return [indexing.READS[name](graph, source, *map(self._lanes, args[1:]), **eqn.params)]
         if rule := arrays.RULES.get(name) or indexing.WRITES.get(name):
             result = rule(graph, *map(self._lanes, args), **eqn.params)
             results = result if eqn.primitive.multiple_results else [result]
             return [np.asarray(x, object) for x in results]
+        if name == "add":
+            return [arrays.each(graph, lambda _, *x: self._picks.add(*x), *map(self._lanes, args))]
         if scalar := scalar_rule(eqn, self._real):
             return [arrays.each(graph, scalar, *map(self._lanes, args))]
         return None
@@ -219,19 +243,24 @@ class Translator:
         return self.uniforms.literal(numbers.reshape(x.shape), aval)
 
     def _lanes(self, x: Array) -> Lanes:
+        if isinstance(x, Picked):
+            _check_unrollable(x.table.aval.update(shape=x.shape))
+            return indexing.whole(self._picks.source(x))
         if not isinstance(x, Uniform):
             return x
         _check_unrollable(x.aval)
-        offsets = np.arange(math.prod(x.aval.shape)).reshape(x.aval.shape)
-        return tabulate(offsets.shape, lambda index: self._read(x, ZERO, int(offsets[index])))
+        return indexing.whole(indexing.Source(x.aval.shape, partial(self._read, x)))
 
-    def _source(self, x: Array, aval: Any) -> indexing.Source:
-        if not isinstance(x, Uniform) and not _is_constant(x):
-            return indexing.from_lanes(self.graph, x)
+    def _source(self, x: Array, aval: Any, window: Sequence[int]) -> indexing.Source:
+        if isinstance(x, Picked):
+            return self._picks.source(x)
+        is_few = math.prod(aval.shape) * math.prod(window) <= _MOST_SELECTIONS
+        if is_few or not (isinstance(x, Uniform) or _is_constant(x)):
+            return indexing.from_lanes(self.graph, self._lanes(x))
         table = self._uniform(x, aval)
 
         def read(start: Value, offset: int) -> Value:
-            if start.is_constant and not isinstance(x, Uniform):
+            if start.is_constant and not isinstance(x, Uniform | Picked):
                 element: Value = x.flat[int(start.factor) + offset]
                 return element
             return self._read(table, start, offset)
@@ -239,18 +268,17 @@ class Translator:
         return indexing.Source(aval.shape, read)
 
     def _read(self, table: Uniform, start: Value, offset: int) -> Value:
-        kind, first, wanted = self.uniforms.slot(table)
         if start.is_constant:
-            slot = Slot(kind, first + int(start.factor) + offset, wanted)
+            slot = self.uniforms.slot(table, int(start.factor) + offset)
             value = self.graph.node("uniform", tag=slot)
         else:
-            value = self.graph.node("lookup", [start], Slot(kind, first + offset, wanted))
+            value = self.graph.node("lookup", [start], self.uniforms.slot(table, offset))
         self.ranges.declare(value, self.uniforms.range_of(table))
         return value
 
 
 def _is_constant(x: Array) -> bool:
-    return not isinstance(x, Uniform) and all(value.is_constant for value in x.flat)
+    return not isinstance(x, Uniform | Picked) and all(value.is_constant for value in x.flat)
 
 
 def _is_real(aval: Any) -> bool:

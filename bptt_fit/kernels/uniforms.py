@@ -4,9 +4,9 @@ Whatever a function does with its parameters alone is left to XLA, so any primit
 there, and it is done once a run (or once a stage, if it depends on the stage), not once a pair.
 """
 
-import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,8 @@ FIXED, VARYING = 0, 1
 # The kernel reads tables four numbers at a time.
 _OVERHANG = 3
 
+_Step = Callable[..., Sequence[Any]]
+
 
 @dataclass(frozen=True, eq=False)
 class Uniform:
@@ -32,11 +34,10 @@ class Uniform:
 
 
 class Slot(NamedTuple):
-    """Where the kernel finds a uniform number."""
+    """A uniform number: an array, and a place among its flat elements."""
 
-    kind: int
+    table: Uniform
     offset: int
-    wanted: bool
 
 
 def evaluate(eqn: core.JaxprEqn, *args: Any) -> list[Any]:
@@ -54,6 +55,16 @@ def evaluate(eqn: core.JaxprEqn, *args: Any) -> list[Any]:
     return list(jax.core.eval_jaxpr(alone, (), *args))
 
 
+def laid_out(slots: Iterable[Slot]) -> dict[Uniform, int]:
+    """Where each of their arrays starts in the vector of its kind."""
+    starts, ends = {}, [0, 0]
+    # Those with rows of four come first, where no row straddles two cache lines.
+    for table in sorted(dict.fromkeys(x.table for x in slots), key=lambda x: x.aval.size % 4 > 0):
+        starts[table] = ends[table.kind]
+        ends[table.kind] += table.aval.size
+    return starts
+
+
 class Uniforms:
     """The recipe for a kernel's two vectors of uniform numbers."""
 
@@ -65,10 +76,8 @@ class Uniforms:
         self.stage = Uniform(jax.core.ShapedArray((), jnp.int32), VARYING)
         self._real = real
         self._literals: dict[Uniform, Any] = {}
-        self._recipe: list[tuple[core.JaxprEqn, Sequence[Uniform], Sequence[Uniform]]] = []
+        self._recipe: list[tuple[_Step, Sequence[Uniform], Sequence[Uniform]]] = []
         self._known: dict[Hashable, list[Uniform]] = {}
-        self._slots: dict[Uniform, Slot] = {}
-        self._sizes = [0, 0]
 
     def literal(self, value: Any, aval: Any) -> Uniform:
         key = (aval, value.tobytes() if isinstance(value, np.ndarray) else id(value))
@@ -85,43 +94,51 @@ class Uniforms:
         return float(entries.min()), float(entries.max())
 
     def record(self, eqn: core.JaxprEqn, inputs: Sequence[Uniform]) -> list[Uniform]:
-        """The equation's outputs. Equal work gives the same outputs, which then share one sum."""
-        key = (eqn.primitive, tuple(eqn.params.items()), tuple(inputs))
-        if key in self._known:
-            return self._known[key]
-        kind = max((uniform.kind for uniform in inputs), default=FIXED)
-        wanted = any(uniform.wanted for uniform in inputs)
-        avals: list[Any] = [variable.aval for variable in eqn.outvars]
-        outputs = [
-            Uniform(x, kind, wanted and jnp.issubdtype(x.dtype, jnp.floating)) for x in avals
-        ]
-        self._recipe.append((eqn, inputs, outputs))
-        self._known[key] = outputs
-        return outputs
+        """The equation's outputs."""
+        key, avals = (eqn.primitive, tuple(eqn.params.items())), [x.aval for x in eqn.outvars]
+        return self.derive(key, partial(evaluate, eqn), inputs, avals)
 
-    def slot(self, uniform: Uniform) -> Slot:
-        """The place of the array's first element."""
-        if uniform not in self._slots:
-            size = math.prod(uniform.aval.shape)
-            if size > 2 ** (jnp.finfo(self._real).nmant + 1):
-                raise UnsupportedError(f"it indexes a table of {size:,} numbers in {self._real}")
-            self._slots[uniform] = Slot(uniform.kind, self._sizes[uniform.kind], uniform.wanted)
-            self._sizes[uniform.kind] += size
-        return self._slots[uniform]
+    def derive(
+        self, key: Hashable, function: _Step, inputs: Sequence[Uniform], avals: Sequence[Any]
+    ) -> list[Uniform]:
+        """A function's outputs. Those of equal `key` and inputs are the same, and share one sum."""
+        if (key := (key, tuple(inputs))) not in self._known:
+            kind = max((uniform.kind for uniform in inputs), default=FIXED)
+            wanted = any(uniform.wanted for uniform in inputs)
+            self._known[key] = [
+                Uniform(x, kind, wanted and jnp.issubdtype(x.dtype, jnp.floating)) for x in avals
+            ]
+            self._recipe.append((function, inputs, self._known[key]))
+        return self._known[key]
 
-    def vectors(self, operands: Sequence[Any], stages: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The fixed numbers `[size]` and the varying ones `[stage, size]`."""
+    def slot(self, table: Uniform, offset: int) -> Slot:
+        if (size := table.aval.size) > 2 ** (jnp.finfo(self._real).nmant + 1):
+            raise UnsupportedError(f"it indexes a table of {size:,} numbers in {self._real}")
+        return Slot(table, offset)
+
+    def _steps_to(self, tables: Iterable[Uniform]) -> list[Any]:
+        needed, steps = set(tables), []
+        for step in reversed(self._recipe):
+            if needed.intersection(step[2]):
+                needed.update(step[1])
+                steps.append(step)
+        return steps[::-1]
+
+    def vectors(
+        self, starts: dict[Uniform, int], operands: Sequence[Any], stages: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The fixed numbers `[size]` and the varying ones `[stage, size]`, as `laid_out`."""
 
         def at_stage(stage: jax.Array) -> tuple[jax.Array, jax.Array]:
             values = {**self._literals, **dict(zip(self.operands, operands, strict=True))}
             values[self.stage] = stage
-            for eqn, inputs, outputs in self._recipe:
-                results = evaluate(eqn, *(values[uniform] for uniform in inputs))
+            for function, inputs, outputs in self._steps_to(starts):
+                results = function(*(values[uniform] for uniform in inputs))
                 values.update(zip(outputs, results, strict=True))
 
             def vector(kind: int) -> jax.Array:
-                arrays = [values[uniform] for uniform in self._slots if uniform.kind == kind]
-                arrays.append(jnp.zeros(_OVERHANG))
+                tables = [table for table in starts if table.kind == kind]
+                arrays = [*(values[table] for table in tables), np.zeros(_OVERHANG)]
                 return jnp.concatenate([jnp.ravel(x).astype(self._real) for x in arrays])
 
             return vector(FIXED), vector(VARYING)

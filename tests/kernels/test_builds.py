@@ -91,7 +91,9 @@ def check(python, sizes, script=SCRIPT, **environment):
     assert output.strip() == "agreed", output
 
 
-@pytest.mark.parametrize("command", ["clang++", "g++ -DBPTT_PORTABLE", "g++ -march=x86-64"])
+@pytest.mark.parametrize(
+    "command", ["clang++", "g++ -DBPTT_PORTABLE", "g++ -march=x86-64", "g++ -march=x86-64-v3"]
+)
 def test_other_builds_agree_with_the_reference(python, program, command):
     program(command.split()[0])
     if "x86" in command and platform.machine() != "x86_64":

@@ -47,11 +47,15 @@ struct Box {
 
   // The squared lengths of the nearest images, for a vector of displacements at a time.
   BPTT_INLINE V square(V x, V y, V z) const {
+    return slanted ? square<true>(x, y, z) : square<false>(x, y, z);
+  }
+  template <bool Slanted>
+  BPTT_INLINE V square(V x, V y, V z) const {
     V d[3] = {x, y, z};
 #pragma GCC unroll 3
     for (int axis = 0; axis < 3; ++axis) {
       const real *row = images[axis], *step = vectors[axis];
-      if (slanted) {
+      if (Slanted) {
         const V cells = rint(x * splat(row[0]) + y * splat(row[1]) + z * splat(row[2]));
         for (int k = 0; k < 3; ++k) d[k] -= cells * splat(step[k]);
       } else {

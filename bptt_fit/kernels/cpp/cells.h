@@ -9,20 +9,8 @@
 
 namespace bptt {
 
-// For each byte, the places of its set bits, first.
-struct SetBits {
-  uint32_t places[256][8] = {};
-  constexpr SetBits() {
-    for (int byte = 0; byte < 256; ++byte) {
-      for (int bit = 0, count = 0; bit < 8; ++bit) {
-        if (byte >> bit & 1) places[byte][count++] = bit;
-      }
-    }
-  }
-};
-inline constexpr SetBits kSetBits;
-
-// Particles sorted into cells at least `reach` wide. A particle's place in that order is its rank.
+// Particles sorted into cells at least `reach` wide, which are sliced along x if they are full. A
+// particle's place in that order is its rank.
 class Cells {
  public:
   // Particles that are not finite are left out: they are near nothing.
@@ -33,16 +21,16 @@ class Cells {
     choose_grid(n, reach);
     const uint32_t cells = shape_[0] * shape_[1] * shape_[2];
     starts_.assign(cells + 3, 0);
-    cell_of_.resize(n);
+    places_.resize(n);
     for (uint32_t particle = 0; particle < n; ++particle) {
-      cell_of_[particle] = locate(rows + size_t(particle) * width, dimension, cells);
-      ++starts_[cell_of_[particle] + 2];
+      places_[particle] = locate(rows + size_t(particle) * width, dimension);
+      ++starts_[cell(places_[particle]) + 2];
     }
-    for (uint32_t cell = 2; cell < cells + 3; ++cell) starts_[cell] += starts_[cell - 1];
+    for (uint32_t k = 2; k < cells + 3; ++k) starts_[k] += starts_[k - 1];
     particles_.resize(n);
     for (auto& axis : positions_) axis.assign(n + kLanes, 0);
     for (uint32_t particle = 0; particle < n; ++particle) {
-      const uint32_t rank = starts_[cell_of_[particle] + 1]++;
+      const uint32_t rank = starts_[cell(places_[particle]) + 1]++;
       particles_[rank] = particle;
       for (int axis = 0; axis < dimension; ++axis) {
         positions_[axis][rank] = rows[size_t(particle) * width + axis];
@@ -57,73 +45,89 @@ class Cells {
   // Writes the ranks of half of a particle's neighbours, such that each pair comes up once, and
   // returns their number. `found` must have room for size() + kMostLanes.
   uint32_t later_neighbors(uint32_t rank, uint32_t* found) const {
-    const Probe probe(*this, rank);
-    const int nx = shape_[0], ny = shape_[1], first = probe.cell - probe.x;
-    const bool last = probe.x == nx - 1;
-    uint32_t* end = probe.scan(rank + 1, starts_[probe.cell + (last ? 1 : 2)], found);
-    if (last && nx > 1) end = probe.scan(starts_[first], starts_[first + 1], end);
-    if (ny > 1) end = scan_line(probe, 1, 0, end);
+    const Place place = places_[particles_[rank]];
+    const int nx = shape_[0], ny = shape_[1], beyond = place.x + span_ + 1;
+    const uint32_t* line = &starts_[cell(place) - place.x];
+    Runs runs;
+    runs.add(rank + 1, line[std::min(beyond, nx)]);
+    runs.add(line[0], line[std::max(beyond - nx, 0)]);
+    if (ny > 1) add_line(place, 1, 0, runs);
     if (shape_[2] > 1) {
-      for (int dy = -(ny > 1); dy <= (ny > 1); ++dy) end = scan_line(probe, dy, 1, end);
+      for (int dy = -(ny > 1); dy <= (ny > 1); ++dy) add_line(place, dy, 1, runs);
     }
-    return uint32_t(end - found);
+    return scan(rank, runs, found);
   }
 
   // The same for all of its neighbours.
   uint32_t all_neighbors(uint32_t rank, uint32_t* found) const {
-    const Probe probe(*this, rank);
-    uint32_t* end = std::remove(found, scan_line(probe, 0, 0, found), rank);
+    Runs runs;
     for (int dz = -(shape_[2] > 1); dz <= (shape_[2] > 1); ++dz) {
       for (int dy = -(shape_[1] > 1); dy <= (shape_[1] > 1); ++dy) {
-        if (dy || dz) end = scan_line(probe, dy, dz, end);
+        add_line(places_[particles_[rank]], dy, dz, runs);
       }
     }
-    return uint32_t(end - found);
+    return uint32_t(std::remove(found, found + scan(rank, runs, found), rank) - found);
   }
 
  private:
-  // One particle's distances to runs of others.
-  struct Probe {
-    int cell, x, y, z;
-    const real* others[3];
-    V center[3], limit;
-    const Box& box;
+  struct Place {
+    int x, y, z;
+  };
+  uint32_t cell(Place place) const { return (place.z * shape_[1] + place.y) * shape_[0] + place.x; }
 
-    BPTT_INLINE Probe(const Cells& cells, uint32_t rank) : box(cells.box_) {
-      const int nx = cells.shape_[0], ny = cells.shape_[1];
-      cell = cells.cell_of_[cells.particles_[rank]];
-      x = cell % nx, y = cell / nx % ny, z = cell / (nx * ny);
-      for (int axis = 0; axis < 3; ++axis) {
-        others[axis] = cells.positions_[axis].data();
-        center[axis] = splat(others[axis][rank]);
-      }
-      limit = splat(cells.reach_ * cells.reach_);
-    }
-
-    BPTT_INLINE uint32_t* scan(uint32_t begin, uint32_t end, uint32_t* found) const {
-      for (uint32_t at = begin; at < end; at += kLanes) {
-        const auto along = [&](int axis) { return load<V>(others[axis] + at) - center[axis]; };
-        const V square = box.square(along(0), along(1), along(2));
-        const uint32_t live = (1u << std::min<uint32_t>(end - at, kLanes)) - 1;
-        const uint32_t bits = lane_bits(square < limit) & live;
-        for (int shift = 0; shift < kLanes; shift += 8) {
-          const uint32_t byte = bits >> shift & 255;
-          store(found, load<Vector<uint32_t, 8>>(kSetBits.places[byte]) + (at + shift));
-          found += __builtin_popcount(byte);
-        }
-      }
-      return found;
+  // Stretches of ranks, none of them empty.
+  struct Runs {
+    uint32_t begins[20], ends[20];
+    int count = 0;
+    BPTT_INLINE void add(uint32_t begin, uint32_t end) {
+      begins[count] = begin, ends[count] = end;
+      count += begin < end;
     }
   };
 
-  // The three cells along x, a step of dy and dz away. They are contiguous, except across the wall.
-  BPTT_INLINE uint32_t* scan_line(const Probe& probe, int dy, int dz, uint32_t* end) const {
-    const int x = probe.x, nx = shape_[0], ny = shape_[1], nz = shape_[2];
-    const uint32_t* line = &starts_[(wrapped(probe.z + dz, nz) * ny + wrapped(probe.y + dy, ny)) * nx];
-    end = probe.scan(line[std::max(x - 1, 0)], line[std::min(x + 2, nx)], end);
-    if (nx > 1 && x == 0) end = probe.scan(line[nx - 1], line[nx], end);
-    if (nx > 1 && x == nx - 1) end = probe.scan(line[0], line[1], end);
-    return end;
+  // The cells in reach along x, a step of dy and dz away. They are contiguous, except across the wall.
+  BPTT_INLINE void add_line(Place place, int dy, int dz, Runs& runs) const {
+    const int nx = shape_[0], first = place.x - span_, beyond = place.x + span_ + 1;
+    const Place start = {0, wrapped(place.y + dy, shape_[1]), wrapped(place.z + dz, shape_[2])};
+    const uint32_t* line = &starts_[cell(start)];
+    runs.add(line[std::max(first, 0)], line[std::min(beyond, nx)]);
+    if (first < 0) runs.add(line[first + nx], line[nx]);
+    if (beyond > nx) runs.add(line[0], line[beyond - nx]);
+  }
+
+  uint32_t scan(uint32_t rank, const Runs& runs, uint32_t* found) const {
+    return box_.slanted ? scan<true>(rank, runs, found) : scan<false>(rank, runs, found);
+  }
+
+  // Distances are found for a batch of vectors before any is stored. Else each load would wait to
+  // learn where the last store goes.
+  template <bool Slanted>
+  uint32_t scan(uint32_t rank, const Runs& runs, uint32_t* found) const {
+    constexpr int kBatch = 64;
+    const real *xs = positions_[0].data(), *ys = positions_[1].data(), *zs = positions_[2].data();
+    const V x = splat(xs[rank]), y = splat(ys[rank]), z = splat(zs[rank]);
+    const V limit = splat(reach_ * reach_);
+    uint32_t starts[kBatch], near[kBatch], count = 0;
+    int size = 0;
+    const auto flush = [&]() __attribute__((always_inline)) {
+      for (int k = 0; k < size; ++k) {
+        store_chosen(found + count, lane_numbers<Words>() + starts[k], near[k]);
+        count += __builtin_popcount(near[k]);
+      }
+      size = 0;
+    };
+    for (int run = 0; run < runs.count; ++run) {
+      for (uint32_t at = runs.begins[run], end = runs.ends[run]; at < end; at += kLanes) {
+        const V square =
+            box_.square<Slanted>(load<V>(xs + at) - x, load<V>(ys + at) - y, load<V>(zs + at) - z);
+        const uint32_t live = (1u << std::min<uint32_t>(end - at, kLanes)) - 1;
+        starts[size] = at;
+        near[size] = lane_bits(square < limit) & live;
+        if (++size == kBatch) flush();
+      }
+    }
+    flush();
+    return count;
   }
 
   static int wrapped(int k, int count) { return k < 0 ? k + count : k >= count ? k - count : k; }
@@ -149,29 +153,39 @@ class Cells {
       const double scale = box_.periodic[axis] ? 1 : box_.heights[axis] / (shape_[axis] * reach);
       for (int k = 0; k < 3; ++k) rates_[axis][k] = scale * box_.reciprocal[axis][k];
     }
+    span_ = shape_[0] > 1;
+    const int slices = std::min<int>(n / (2 * shape_[0] * shape_[1] * shape_[2]), kMostSlices);
+    if (span_ && box_.periodic[0] && slices > 1) {
+      span_ = slices;
+      shape_[0] = int(std::min(box_.heights[0] / reach, 2.0 * shape_[0]) * slices);
+    }
   }
 
-  uint32_t locate(const real* row, int dimension, uint32_t nowhere) const {
-    uint32_t cell = 0;
-    for (int axis = dimension - 1; axis >= 0; --axis) {
+  Place locate(const real* row, int dimension) const {
+    int index[3] = {};
+    for (int axis = 0; axis < dimension; ++axis) {
+      if (!std::isfinite(row[axis])) return {0, 0, shape_[2]};  // one past the last cell
+      if (shape_[axis] == 1) continue;
       double turns = 0;
       for (int k = 0; k < dimension; ++k) turns += row[k] * rates_[axis][k];
-      if (!std::isfinite(turns)) return nowhere;
-      const int index = int((turns - std::floor(turns)) * shape_[axis]);
-      cell = cell * shape_[axis] + std::min(index, shape_[axis] - 1);
+      if (!std::isfinite(turns)) return {0, 0, shape_[2]};
+      index[axis] = std::min(int((turns - std::floor(turns)) * shape_[axis]), shape_[axis] - 1);
     }
-    return cell;
+    return {index[0], index[1], index[2]};
   }
 
   // Up to here, scanning all the others beats visiting cells.
   static constexpr uint32_t kFewParticles = 128;
+  static constexpr int kMostSlices = 8;
 
   int shape_[3];
+  int span_;           // how many cells along x are within reach, on each side
   double rates_[3][3];  // row k gives how often a position has gone round the cells of axis k
   Box box_;
   real reach_;
   uint32_t size_ = 0;
-  std::vector<uint32_t> starts_, cell_of_, particles_;
+  std::vector<uint32_t> starts_, particles_;
+  std::vector<Place> places_;
   std::vector<real> positions_[3];
 };
 

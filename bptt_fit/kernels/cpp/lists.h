@@ -13,11 +13,11 @@ namespace bptt {
 
 struct Group {
   enum Kind { kListed, kPairs, kTriplets } kind;
-  double cutoff;
   size_t most_pairs;
+  double cutoff;
   const int32_t* listed;  // [listed_count, members]
   uint32_t listed_count;
-  int members;  // of what the list keeps, which for triplets is each centre and neighbour
+  int members;  // of what the list keeps: for pairs a strip, for triplets a centre and neighbour
   const int32_t *excluded_starts, *excluded_partners;  // or null
 };
 
@@ -68,16 +68,18 @@ class List {
   // Calls the routine on a part's items. The call's coordinates must be the part's.
   void visit(Member& member, Part& part, Routine routine, Call call) {
     call.items = part.items.data();
-    call.scratch = part.scratch.data();
+    call.stride = padded(part.count);
     call.first = part.first;
     call.count = part.count;
     if (group_.kind != Group::kTriplets) return routine(call);
-    const uint32_t near = pairs_in_range(static_cast<const Pair*>(call.items), part.count,
+    Workspace& workspace = workspaces_[member.rank()];
+    workspace.near.resize(std::max(workspace.near.size(), padded(part.count)));
+    const uint32_t near = pairs_in_range(reinterpret_cast<const Pair*>(call.items), part.count,
                                          call.rows[kCoordinates], box_, real(group_.cutoff),
-                                         call.scratch);
-    each_triplet(call.scratch, near, workspaces_[member.rank()].triplets,
+                                         workspace.near.data());
+    each_triplet(workspace.near.data(), near, workspace.triplets,
                  [&](const Item<3>* triplets, uint32_t count) {
-                   call.items = triplets;
+                   call.items = triplets->row;
                    call.count = count;
                    routine(call);
                  });
@@ -91,6 +93,7 @@ class List {
   struct alignas(64) Workspace {
     std::vector<uint32_t> labels, neighbors, offsets;
     std::vector<uint64_t> used;
+    std::vector<Pair> near;
     std::vector<Item<3>> triplets;
   };
 
@@ -103,7 +106,7 @@ class List {
       // A thicker skin costs pairs at every step and saves searches; this minimises the sum.
       const double speed = skin_ / std::abs(stage - built_at_);
       double pairs = 1;
-      for (const Part& part : parts) pairs += part.count;
+      for (const Part& part : parts) pairs += part.count * (group_.members - 1);
       const double cost = std::max(kSearchCost, kParticleCost * shape_.n / pairs);
       const double best = std::sqrt(cost * cutoff * speed / box_.dimension);
       skin_ = std::clamp(0.5 * (skin_ + best), 0.02 * cutoff, 0.5 * cutoff);
@@ -122,23 +125,35 @@ class List {
     uint32_t* neighbors = workspace.neighbors.data();
     std::vector<uint32_t>& labels = workspace.labels;
     const size_t size = cells_.size();
-    size_t count = 0, reported = 0;
+    size_t length = 0, unreported = 0;
     for (uint32_t rank = size * index / parts.size(); rank < size * (index + 1) / parts.size();
          ++rank) {
       uint32_t more = group_.kind == Group::kPairs ? cells_.later_neighbors(rank, neighbors)
                                                    : cells_.all_neighbors(rank, neighbors);
       if (group_.excluded_partners) more = drop_excluded(rank, neighbors, more);
-      if (labels.size() < 2 * (count + more)) labels.resize(4 * (count + more));
-      uint32_t* pairs = labels.data() + 2 * count;
-      for (size_t k = 0; k < more; ++k) store(pairs + 2 * k, Pair{rank, neighbors[k]});
-      count += more;
-      if (count - reported > 1 << 16) {
-        if ((found_ += count - reported) > group_.most_pairs) return 0;
-        reported = count;
+      const size_t most = length + 2 * (more + kStrip);
+      if (labels.size() < most) labels.resize(2 * most);
+      uint32_t* const next = labels.data() + length;
+      length += group_.kind == Group::kPairs ? write<kStrip>(rank, neighbors, more, next)
+                                             : write<1>(rank, neighbors, more, next);
+      if ((unreported += more) > 1 << 16) {
+        if ((found_ += std::exchange(unreported, 0)) > group_.most_pairs) return 0;
       }
     }
-    found_ += count - reported;
-    return uint32_t(count);
+    found_ += unreported;
+    return uint32_t(length / group_.members);
+  }
+
+  // Writes items of a particle and so many partners, and returns the number of labels in them.
+  template <int Partners>
+  static size_t write(uint32_t own, uint32_t* partners, uint32_t count, uint32_t* labels) {
+    std::fill_n(partners + count, Partners, own);
+    size_t length = 0;
+    for (uint32_t k = 0; k < count; k += Partners, length += 1 + Partners) {
+      labels[length] = own;
+      std::memcpy(labels + length + 1, partners + k, Partners * sizeof own);
+    }
+    return length;
   }
 
   // Excluded pairs never enter the list: subtracting their cores would cancel badly.
@@ -183,23 +198,25 @@ class List {
     }
     part.count = count;
     part.items.resize(padded(count) * members);
-    if (searches()) part.scratch.resize(padded(count) + kMostLanes);
     const uint32_t* offsets = workspace.offsets.data();
     uint32_t* target = part.items.data();
     if (group_.kind == Group::kPairs) {
-      deal<8>(count, [&](size_t k) {
-        store(target, Pair{offsets[source[2 * k]], offsets[source[2 * k + 1]]});
-        target += 2;
+      const size_t stride = padded(count);
+      deal<16>(count, [&](size_t k) {
+#pragma GCC unroll 8
+        for (size_t m = 0; m <= kStrip; ++m) target[m * stride] = offsets[source[(1 + kStrip) * k + m]];
+        ++target;
       });
+      for (size_t m = 0; m <= kStrip; ++m) std::fill_n(target + m * stride, stride - count, 0);
     } else {  // a listed item's place is its number, and a centre's neighbours must stay together
       for (size_t k = 0; k < count * members; ++k) *target++ = offsets[source[k]];
+      std::fill(target, part.items.data() + part.items.size(), 0);
     }
-    std::fill(target, part.items.data() + part.items.size(), 0);
   }
 
   // A search, in units of a pass over the pairs that it finds. Where those are few, it is the
   // particles that cost, each as much as so many pairs.
-  static constexpr double kSearchCost = 3, kParticleCost = 60;
+  static constexpr double kSearchCost = 1.5, kParticleCost = 30;
 
   Group group_;
   Shape shape_;

@@ -49,13 +49,28 @@ struct Shape {
   }
 };
 
+// An array on cache lines of its own, so that its rows straddle no more of them than they must.
+template <class T>
+class Aligned {
+ public:
+  void resize(size_t size) { lines_.resize((size * sizeof(T) + 63) / 64); }
+  bool empty() const { return lines_.empty(); }
+  T* data() { return reinterpret_cast<T*>(lines_.data()); }
+  const T* data() const { return reinterpret_cast<const T*>(lines_.data()); }
+
+ private:
+  struct alignas(64) Line {
+    T numbers[64 / sizeof(T)];
+  };
+  std::vector<Line> lines_;
+};
+
 struct alignas(64) Part {
-  std::vector<uint32_t> items;  // the offsets of their members' rows, item by item
-  std::vector<Pair> scratch;
+  std::vector<uint32_t> items;  // as a `Call` has them
   uint32_t first = 0, count = 0;
   std::vector<uint32_t> particles;     // the particle of each local row, block by block
   std::vector<uint32_t> block_starts;  // the first local row of each block of particles
-  std::vector<real> rows[kArrays];
+  Aligned<real> rows[kArrays];
 
   // Makes a local row for each of the labels, and sets `offsets[label]` to it. `particle` tells
   // whose label it is, and `used` is room to work in.
@@ -95,7 +110,7 @@ struct alignas(64) Part {
       rows[array].resize(particles.size() * width);
       const real* shared = std::exchange(arrays[array], rows[array].data());
       if (contains(writes, array)) {
-        std::memset(arrays[array], 0, rows[array].size() * sizeof(real));
+        std::memset(arrays[array], 0, particles.size() * width * sizeof(real));
         continue;
       }
       for (size_t column = 0; column < width; column += kBlock) {

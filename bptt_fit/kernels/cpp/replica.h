@@ -13,6 +13,7 @@ struct Program {
   Routine routine;
   int phase, group;  // of a pass; the move has no group
   Arrays reads, writes;
+  const real* numbers;
   const real* uniforms[kUniformKinds];  // [size] and [stage, size]
   real* uniform_bars[kUniformKinds];    // the same, going backwards
   size_t sizes[kUniformKinds];
@@ -31,6 +32,8 @@ struct Job {
   const uint32_t* counters;  // the key's two words, the clock and the length
   const real* tape;          // [stage, 2, n, columns], after each stage's kick
   real* new_tape;            // null unless recording
+  real* path[2];             // [step, n, columns], as if the run had ended there; or null
+  const real* path_bar[2];
   real* attributes_bar;
   real *energy, *overflow;
   std::vector<Group> groups;
@@ -57,11 +60,13 @@ class Replica {
     for (int array = 0; array < kArrays; ++array) {
       if (contains(used, array)) rows_[array].resize(padded(shape_.n) * shape_.width);
     }
+    if (job_.path[0] || job_.path_bar[0]) spare_.resize(padded(shape_.n) * shape_.width);
+    for (Aligned<double>& sums : energies_) sums.resize(job_.energies);
     for (const Program& program : job_.programs) {
       for (int part = 0; part < parts_; ++part) {
         Bars& bars = bars_.emplace_back();
         for (int kind = 0; kind < kUniformKinds && job_.backward; ++kind) {
-          bars.sums[kind].resize(kBlock * program.sizes[kind] + kCacheLine);
+          bars.sums[kind].resize(program.sizes[kind]);
         }
       }
     }
@@ -76,16 +81,12 @@ class Replica {
   }
 
  private:
-  static constexpr size_t kCacheLine = 8;  // doubles; keeps one part's sums off another's line
   struct Bars {
-    std::vector<double> sums[kUniformKinds];
+    Aligned<double> sums[kUniformKinds];
   };
   // What the passes of one phase do over one list.
   struct Access {
     Arrays reads = 0, writes = 0;
-  };
-  struct alignas(64) Energy {
-    double sums[kMostEnergies] = {};
   };
 
   void forward(Member& member) {
@@ -101,7 +102,9 @@ class Replica {
             pack(rows(k), job_.new_tape + tape_offset(row, k), job_.columns, begin, end);
           }
         }
+        if (job_.path[0] && stage > 0) record(stage, begin, end);
         move(block, stage);
+        if (job_.path[0]) blend(spare_.data(), 0, rows(kMomenta), 1, begin, end);
       });
     }
   }
@@ -111,10 +114,14 @@ class Replica {
       member.each(parts_, [&](int block) {
         const uint32_t begin = shape_.block_start(block), end = shape_.block_start(block + 1);
         if (stage < job_.length) collect(block, stage + 1, phases_ - 1);
+        if (job_.path_bar[0] && stage < job_.length) {
+          blend(rows(kMomentaBar), 1, spare_.data(), 1 - closing(stage + 1), begin, end);
+        }
         for (int k = 0; k < 2; ++k) {
           unpack(job_.tape + tape_offset(stage, k), job_.columns, rows(k), begin, end);
         }
         move(block, stage);
+        if (job_.path_bar[0] && stage > 0) add_path_bars(stage, begin, end);
       });
       // A meeting separates these reads from the next writes, in both cases.
       if (member.rank() == 0 && job_.steps) flush(passes_, kVarying, stage);
@@ -126,12 +133,37 @@ class Replica {
     member.each(parts_, [&](int block) { collect(block, 0, phases_ - 1); });
   }
 
+  // The share of a stage's kick that closes the step before it.
+  real closing(int stage) const { return kick(stage) == 0 ? 0 : job_.kicks[2] / kick(stage); }
+
+  // The state after the step that leads to `stage`.
+  void record(int stage, size_t begin, size_t end) {
+    const size_t at = (stage - 1) * state_size();
+    blend(spare_.data(), 1 - closing(stage), rows(kMomenta), closing(stage), begin, end);
+    pack(rows(kCoordinates), job_.path[0] + at, job_.columns, begin, end);
+    pack(spare_.data(), job_.path[1] + at, job_.columns, begin, end);
+  }
+
+  // The reverse of `record`, but for what the momenta before the kick are to get from `spare_`.
+  void add_path_bars(int stage, size_t begin, size_t end) {
+    for (int k = 0; k < 2; ++k) {
+      unpack(job_.path_bar[k] + (stage - 1) * state_size(), job_.columns, spare_.data(), begin, end);
+      blend(rows(kCoordinatesBar + k), 1, spare_.data(), k ? closing(stage) : 1, begin, end);
+    }
+  }
+
+  // x = a x + b y, for some rows. With a = 0, what x held does not matter.
+  void blend(real* x, real a, const real* y, real b, size_t begin, size_t end) const {
+    for (size_t k = begin * shape_.width; k < end * shape_.width; k += kLanes) {
+      store(x + k, (a == 0 ? V{} : a * load<V>(x + k)) + b * load<V>(y + k));
+    }
+  }
+
   real kick(int stage) const { return job_.kicks[stage == 0 ? 0 : stage < job_.length ? 1 : 2]; }
   Access& access(int phase, size_t list) { return accesses_[phase * lists_.size() + list]; }
   real* rows(int array) { return rows_[array].data(); }
-  size_t tape_offset(int stage, int k) const {
-    return (size_t(stage) * 2 + k) * shape_.n * job_.columns;
-  }
+  size_t state_size() const { return size_t(shape_.n) * job_.columns; }
+  size_t tape_offset(int stage, int k) const { return (size_t(stage) * 2 + k) * state_size(); }
 
   Call prepare(size_t index, int part, int stage) {
     const Program& program = job_.programs[index];
@@ -141,7 +173,8 @@ class Replica {
       call.uniforms[kind] = program.uniforms[kind] + kind * stage * program.sizes[kind];
       call.uniform_bars[kind] = bars_[index * parts_ + part].sums[kind].data();
     }
-    call.energy = energies_[part].sums;
+    call.numbers = program.numbers;
+    call.energy = energies_[part].data();
     call.weight = kick(stage);
     call.key[0] = job_.counters[0];
     call.key[1] = job_.counters[1];
@@ -216,10 +249,7 @@ class Replica {
     for (size_t k = 0; k < size; ++k) {
       double total = 0;
       for (int part = 0; part < parts_; ++part) {
-        double* sums = bars_[index * parts_ + part].sums[kind].data();
-        for (size_t c = 0; c < kBlock && c <= k; ++c) {
-          total += std::exchange(sums[kBlock * (k - c) + c], 0.0);
-        }
+        total += std::exchange(bars_[index * parts_ + part].sums[kind].data()[k], 0.0);
       }
       output[k] = real(total);
     }
@@ -237,7 +267,7 @@ class Replica {
     }
     for (int k = 0; k < job_.energies; ++k) {
       double total = 0;
-      for (const Energy& part : energies_) total += part.sums[k];
+      for (const Aligned<double>& part : energies_) total += part.data()[k];
       job_.energy[k] = real(total);
     }
     *job_.overflow = std::any_of(lists_.begin(), lists_.end(),
@@ -270,8 +300,9 @@ class Replica {
   int parts_;
   size_t passes_;
   int phases_;
-  std::vector<Energy> energies_;
-  std::vector<real> rows_[kArrays];
+  std::vector<Aligned<double>> energies_;  // by part
+  Aligned<real> rows_[kArrays];
+  Aligned<real> spare_;  // rows for a path: the momenta before a kick, or cotangents
   std::deque<List> lists_;
   std::vector<Access> accesses_;  // [phase, list]
   std::vector<Bars> bars_;  // [program, part]

@@ -15,15 +15,9 @@ using real = BPTT_REAL;
 constexpr int kBlock = 4;
 // Lists and arrays of rows are padded to a multiple of the most that one turn of a loop takes.
 constexpr int kMostLanes = 64;
-// An energy may be a vector, such as its derivatives in each strain.
-constexpr int kMostEnergies = 16;
-
-// The rows of an item's members, as offsets in reals.
-template <int Members>
-struct Item {
-  uint32_t row[Members];
-};
-using Pair = Item<2>;
+// Pairs that a search finds come in strips: a particle and this many of its partners. It is loaded
+// and added to once for them all. Where partners run out, the particle stands in for them.
+constexpr int kStrip = 4;
 
 // A row of kCoordinates ends with the particle's attributes. A bar is a cotangent.
 enum Array {
@@ -39,13 +33,13 @@ enum UniformKind { kFixed, kVarying, kUniformKinds };
 
 struct Call {
   real* rows[kArrays];
+  const real* numbers;  // the constants of its code
   const real* uniforms[kUniformKinds];
-  // Entry [kBlock * k + c] collects for uniform k + c. Blocks that never overlap keep a table's
-  // updates from stalling on one another.
   double* uniform_bars[kUniformKinds];
-  double* energy;  // kMostEnergies of them
-  const void* items;
-  Pair* scratch;   // as long as items, if those are pairs
+  double* energy;  // its entries, in order
+  // The rows of the members, as offsets in reals: item by item, or for strips, member by member.
+  const uint32_t* items;
+  size_t stride;   // from one member of a strip to the next
   uint32_t first;  // the number of the first item or particle
   uint32_t count;
   real weight;

@@ -12,24 +12,17 @@ struct Block {
   V column[kBlock];
 };
 
-// Hides where a pointer came from. The compiler would otherwise keep every lane's offsets from the
-// gather for the scatter, which means spilling them; reading them again is cheaper.
-template <int Members>
-BPTT_INLINE const Item<Members>* reread(const Item<Members>* items) {
-  asm volatile("" : "+r"(items));
-  return items;
-}
-
 // Each of these gives a lane's row, as an offset in reals.
-template <int Which, int Members>
-struct RowsOf {
-  const Item<Members>* items;
-  BPTT_INLINE size_t operator()(int lane) const { return items[lane].row[Which]; }
+template <int Step>
+struct Listed {
+  const uint32_t* offsets;
+  // Hides where the pointer came from. The compiler would otherwise keep every lane's offset from
+  // the gather for the scatter, which means spilling them; reading them again is cheaper.
+  BPTT_INLINE explicit Listed(const uint32_t* first) : offsets(first) {
+    asm volatile("" : "+r"(offsets));
+  }
+  BPTT_INLINE size_t operator()(int lane) const { return offsets[lane * Step]; }
 };
-template <int Which, int Members>
-BPTT_INLINE RowsOf<Which, Members> rows_of(const Item<Members>* items) {
-  return {items};
-}
 template <int Width>
 struct Consecutive {
   size_t first;
@@ -55,6 +48,13 @@ struct InEachBlock {  // 0 to 3 pick from the first vector's block, 4 to 7 from 
     const int picks[] = {A, B, C, D};
     const int pick = picks[lane % kBlock];
     return lane - lane % kBlock + pick % kBlock + pick / kBlock * kLanes;
+  }
+};
+
+template <int Start>
+struct BlocksInTurn {  // of the first vector and the second
+  static constexpr int source(int lane) {
+    return Start + lane / (2 * kBlock) * kBlock + lane % kBlock + lane / kBlock % 2 * kLanes;
   }
 };
 
@@ -86,13 +86,12 @@ BPTT_INLINE Block stacked(const real* data, const Rows& rows) {
            joined<kLanes>(data, rows, 2), joined<kLanes>(data, rows, 3)}};
 }
 
-template <int Size, class Use>
-BPTT_INLINE void split(Vector<real, Size> x, int lane, Use use) {
-  if constexpr (Size == kBlock) {
-    use(lane, x);
-  } else {
-    split<Size / 2>(shuffle<From<0>, Size / 2>(x, x), lane, use);
-    split<Size / 2>(shuffle<From<Size / 2>, Size / 2>(x, x), lane + Size / 2, use);
+// Calls use(lane, piece) for pieces of `Size` numbers, which are those of every kBlock-th lane.
+template <int Size, int Which = 0, class Use>
+BPTT_INLINE void split(V x, int lane, Use use) {
+  if constexpr (Which * Size < kLanes) {
+    use(lane + Which * kBlock, shuffle<From<Which * Size>, Size>(x, x));
+    split<Size, Which + 1>(x, lane, use);
   }
 }
 
@@ -100,10 +99,19 @@ BPTT_INLINE void split(Vector<real, Size> x, int lane, Use use) {
 template <class Use>
 BPTT_INLINE void each_row(Block block, Use use) {
   const Block rows = transposed(block);
-  split<kLanes>(rows.column[0], 0, use);
-  split<kLanes>(rows.column[1], 1, use);
-  split<kLanes>(rows.column[2], 2, use);
-  split<kLanes>(rows.column[3], 3, use);
+#pragma GCC unroll 4
+  for (int k = 0; k < kBlock; ++k) split<kBlock>(rows.column[k], k, use);
+}
+
+BPTT_INLINE Vector<double, kBlock> widened(Short x) {
+#ifdef BPTT_X86
+  if constexpr (kSingle) {  // GCC would convert each half on its own
+    Vector<double, kBlock> wide;
+    asm("vcvtps2pd %1, %0" : "=x"(wide) : "x"(x));
+    return wide;
+  }
+#endif
+  return __builtin_convertvector(x, Vector<double, kBlock>);
 }
 
 template <class T, class Element>
@@ -120,11 +128,10 @@ BPTT_INLINE Block gather(const real* data, const Rows& rows) {
   return detail::transposed(detail::stacked(data, rows));
 }
 
-// The rows of the next member, less those of member Which.
-template <int Which, int Members>
-BPTT_INLINE Block gather_link(const real* data, const Item<Members>* items) {
-  const Block i = detail::stacked(data, rows_of<Which>(items));
-  const Block j = detail::stacked(data, rows_of<Which + 1>(items));
+// The rows `to`, less the rows `from`.
+template <class Rows>
+BPTT_INLINE Block gather_link(const real* data, const Rows& from, const Rows& to) {
+  const Block i = detail::stacked(data, from), j = detail::stacked(data, to);
   return detail::transposed({{j.column[0] - i.column[0], j.column[1] - i.column[1],
                               j.column[2] - i.column[2], j.column[3] - i.column[3]}});
 }
@@ -143,30 +150,69 @@ BPTT_INLINE void scatter_add(real* data, const Rows& rows, Block block) {
   });
 }
 
-// Adds to the second rows and subtracts from the first.
-BPTT_INLINE void scatter_opposite(real* data, const Pair* pairs, Block block) {
-  detail::each_row(block, [&](int lane, detail::Short x) BPTT_LAMBDA {
-    const Pair pair = pairs[lane];
-    store(data + pair.row[0], load<detail::Short>(data + pair.row[0]) - x);
-    detail::add_to(data + pair.row[1], x);
-  });
-}
-
-BPTT_INLINE void add_to_table(double* bars, const Indexed& rows, Block block) {
-  detail::each_row(block, [&](int lane, detail::Short x) BPTT_LAMBDA {
-    detail::add_to(bars + kBlock * rows(lane), __builtin_convertvector(x, Vector<double, kBlock>));
-  });
-}
-
-// Appends the pairs of the lanes in `mask`, without a branch; it may write kLanes past `count`.
-BPTT_INLINE uint32_t append(Pair* list, uint32_t count, const Pair* pairs, Mask mask) {
-  const uint32_t bits = lane_bits(mask);
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) {
-    list[count] = pairs[lane];
-    count += bits >> lane & 1;
+// Two blocks at once, which halves the loads and stores where a vector holds both.
+template <class Rows, int Size = 2 * kBlock>
+BPTT_INLINE void scatter_add(real* data, const Rows& rows, Block first, Block second) {
+  using namespace detail;
+  if constexpr (kLanes < Size) {
+    scatter_add(data, rows, first);
+    scatter_add(data + kBlock, rows, second);
+  } else {
+    const auto add = [&](int lane, auto x) BPTT_LAMBDA { add_to(data + rows(lane), x); };
+    const Block a = transposed(first), b = transposed(second);
+#pragma GCC unroll 4
+    for (int k = 0; k < kBlock; ++k) {
+      const V x = a.column[k], y = b.column[k];
+      split<Size>(shuffle<BlocksInTurn<0>, kLanes>(x, y), k, add);
+      split<Size>(shuffle<BlocksInTurn<kLanes / 2>, kLanes>(x, y), k + kLanes / 2, add);
+    }
   }
-  return count;
 }
+
+// Adds to the rows `to` and subtracts from the rows `from`.
+template <class Rows>
+BPTT_INLINE void scatter_opposite(real* data, const Rows& from, const Rows& to, Block block) {
+  detail::each_row(block, [&](int lane, detail::Short x) BPTT_LAMBDA {
+    real *const i = data + from(lane), *const j = data + to(lane);
+    store(i, load<detail::Short>(i) - x);
+    detail::add_to(j, x);
+  });
+}
+
+BPTT_INLINE void add_to_table(double* table, const Indexed& rows, Block block) {
+  detail::each_row(block, [&](int lane, detail::Short x) BPTT_LAMBDA {
+    detail::add_to(table + rows(lane), detail::widened(x));
+  });
+}
+
+// For single entries. Their blocks would overlap, and a load stalls on a store that it covers in part.
+BPTT_INLINE void add_to_table(double* table, const Indexed& rows, V x) {
+  for (int lane = 0; lane < kLanes; ++lane) table[rows(lane)] += x[lane];
+}
+
+// The lanes of a strip that hold a true partner.
+BPTT_INLINE Mask are_pairs(const uint32_t* owners, const uint32_t* partners) {
+  return __builtin_convertvector(load<Words>(owners) != load<Words>(partners), Mask);
+}
+
+// Pairs that have been found in range, in batches that stay in the fastest cache.
+struct Kept {
+  static constexpr uint32_t kBatch = 2048;
+  uint32_t first[kBatch + 2 * kMostLanes], second[kBatch + 2 * kMostLanes];
+
+  // Appends the lanes in `mask` to the `count` that there are, and returns the new count.
+  BPTT_INLINE uint32_t add(uint32_t count, const uint32_t* i, const uint32_t* j, Mask mask) {
+    const uint32_t bits = lane_bits(mask);
+    store_chosen(first + count, load<Words>(i), bits);
+    store_chosen(second + count, load<Words>(j), bits);
+    return count + __builtin_popcount(bits);
+  }
+
+  // The lanes past the end are read too.
+  BPTT_INLINE void pad(uint32_t count) {
+    std::memset(first + count, 0, kMostLanes * sizeof(uint32_t));
+    std::memset(second + count, 0, kMostLanes * sizeof(uint32_t));
+  }
+};
 
 }  // namespace bptt

@@ -167,6 +167,40 @@ BPTT_INLINE uint32_t lane_bits(Mask mask) {
 }
 #endif
 
+#if defined(BPTT_X86) && BPTT_VECTOR_BYTES == 32
+// For each byte, the places of its set bits, first.
+struct SetBits {
+  uint8_t places[256][8] = {};
+  constexpr SetBits() {
+    for (int byte = 0; byte < 256; ++byte) {
+      for (int bit = 0, count = 0; bit < 8; ++bit) {
+        if (byte >> bit & 1) places[byte][count++] = bit;
+      }
+    }
+  }
+};
+inline constexpr SetBits kSetBits;
+#endif
+
+// Stores the lanes whose `bits` are set, side by side. It may write a whole vector.
+BPTT_INLINE void store_chosen(uint32_t* target, Words x, uint32_t bits) {
+#if defined(BPTT_X86) && defined(__AVX512VL__)
+  asm("vpcompressd %0, %0%{%1%}" : "+v"(x) : "Yk"(uint16_t(bits)));
+  return store(target, x);
+#elif defined(BPTT_X86) && defined(__AVX2__) && BPTT_VECTOR_BYTES == 32
+  if constexpr (kSingle) {
+    Words chosen;
+    asm("vpmovzxbd %1, %0\n\tvpermd %2, %0, %0" : "=&x"(chosen) : "m"(kSetBits.places[bits]), "x"(x));
+    return store(target, chosen);
+  }
+#endif
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) {
+    *target = x[lane];
+    target += bits >> lane & 1;
+  }
+}
+
 // Lane l of the result is lane Pattern::source(l) of a followed by b.
 template <class Pattern, class T, size_t... Lane>
 BPTT_INLINE auto shuffle(T a, T b, std::index_sequence<Lane...>) {

@@ -8,16 +8,29 @@
 
 namespace bptt {
 
+// The rows of an item's members.
+template <int Members>
+struct Item {
+  uint32_t row[Members];
+};
+using Pair = Item<2>;
+
 // Copies the pairs within the cutoff to `near`, in their order, and returns their number.
 inline uint32_t pairs_in_range(const Pair* pairs, uint32_t count, const real* coordinates,
                                const Box& box, real cutoff, Pair* near) {
   const V limit = splat(cutoff * cutoff);
   uint32_t kept = 0;
   for (uint32_t at = 0; at < count; at += kLanes) {
-    const Block link = gather_link<0>(coordinates, pairs + at);
+    const uint32_t* rows = pairs[at].row;
+    const Block link = gather_link(coordinates, Listed<2>(rows), Listed<2>(rows + 1));
     const V z = box.dimension > 2 ? link.column[2] : V{};
     const Mask beyond = box.square(link.column[0], link.column[1], z) >= limit;
-    kept = append(near, kept, pairs + at, first_lanes(count - at) & ~beyond);
+    const uint32_t bits = lane_bits(first_lanes(count - at) & ~beyond);
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) {
+      near[kept] = pairs[at + lane];
+      kept += bits >> lane & 1;
+    }
   }
   return kept;
 }

@@ -12,7 +12,7 @@ from bptt_fit.diagnostics.advice import Verdict
 from bptt_fit.diagnostics.audit import Audit
 from bptt_fit.diagnostics.verdicts import Judge
 from bptt_fit.execution import Program
-from bptt_fit.kernels.fused import TARGET
+from bptt_fit.kernels.loading import TARGET
 from bptt_fit.pipeline.guard import cast_like
 from bptt_fit.runs.definition.experiment import (
     Experiment,
