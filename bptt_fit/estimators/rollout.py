@@ -1,6 +1,8 @@
 """Move one replica forward in time, and check it."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,19 @@ NON_FINITE_STATE = (
     "A replica's state became NaN or infinite. Lower the time step, start from a state without "
     "overlaps, or bound the parameters to where the simulation is stable."
 )
+
+_OBSERVED_AT_ONCE = 2**15  # numbers in a replica's states
+
+
+@runtime_checkable
+class ManySteps(Protocol):
+    """A `Dynamics.step` that can also take many steps at once, and keep each state.
+
+    It is part of the step, so that a system whose step has been replaced does not keep it.
+    """
+
+    def trajectory(self, params: Params, state: State, steps: int) -> State:
+        """The state after each of `steps` steps, on a leading axis."""
 
 
 def advance(dynamics: Dynamics, params: Params, state: State, steps: int) -> State:
@@ -32,12 +47,26 @@ def advance_summing(
 ) -> tuple[State, jax.Array]:
     """The state after `steps` steps, and the sum of `observe` over the state after each."""
 
+    if isinstance(dynamics.step, ManySteps):
+        return _sum_over_trajectory(dynamics.step, observe, params, state, steps)
+
     def step(state: State) -> tuple[State, jax.Array]:
         state = dynamics.step(params, state)
         return state, observe(params, state)
 
     state, values = _scan(step, state, steps)
     return state, values.sum(0)
+
+
+def _sum_over_trajectory(
+    step: ManySteps, observe: Callable[..., jax.Array], params: Params, state: State, steps: int
+) -> tuple[State, jax.Array]:
+    states = step.trajectory(params, state, steps)
+    most = max(1, _OBSERVED_AT_ONCE // sum(leaf.size for leaf in jax.tree.leaves(state)))
+    batch = max(size for size in range(1, min(most, steps) + 1) if steps % size == 0)
+    one = jax.checkpoint(partial(observe, params), prevent_cse=False)
+    values = jax.lax.map(one, states, batch_size=batch)
+    return jax.tree.map(lambda x: x[-1], states), values.sum(0)
 
 
 def visit(

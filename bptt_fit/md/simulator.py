@@ -92,7 +92,7 @@ class Simulator(Composed):
         active = interactions.term_without_energy(self.interaction)
         return Dynamics(
             self.init,
-            self.step,
+            self,
             advance=self.advance,
             faults=self.faults,
             cautions=self.cautions,
@@ -106,13 +106,15 @@ class Simulator(Composed):
 
     def init(self, key: jax.Array, params: Params) -> Particles:
         self._check_scales(jnp.result_type(float))
+        kernels.prepare(self.interaction.backend, jnp.result_type(float))
         with jax.ensure_compile_time_eval():
             at_start = self.schedule(params, jnp.zeros(()))
         interactions.probe(self.interaction, at_start, self.cell.dimension)
         state: Particles = self._compiled_init(key, params)
         return state
 
-    def step(self, params: Params, state: Particles) -> Particles:
+    def __call__(self, params: Params, state: Particles) -> Particles:
+        """One step."""
         return self.advance(params, state, 1)
 
     def advance(self, params: Params, state: Particles, steps: int) -> Particles:
@@ -120,6 +122,11 @@ class Simulator(Composed):
         check_count("steps", steps, 0, MAX_STEPS)
         moved: Particles = self._compiled_advance(self.numbers, params, state, steps)
         return moved
+
+    def trajectory(self, params: Params, state: Particles, steps: int) -> Particles:
+        self._check(state)
+        states: Particles = self._compiled_trajectory(self.numbers, params, state, steps)
+        return states
 
     def faults(self, params: Params, state: Particles) -> Flags:
         cell = cell_of(state)
@@ -261,6 +268,10 @@ class Simulator(Composed):
     def _compiled_advance(self) -> Callable[..., Any]:
         return jax.jit(self._advance, static_argnums=3)
 
+    @cached_property
+    def _compiled_trajectory(self) -> Callable[..., Any]:
+        return jax.jit(self._trajectory, static_argnums=3)
+
     def _kT(self, numbers: Numbers, params: Params, time: jax.Array) -> jax.Array:
         kT = numbers.kT if self.temperature is None else self.temperature(params, time)
         if jnp.ndim(kT):
@@ -309,14 +320,7 @@ class Simulator(Composed):
         )
 
     def _advance(self, numbers: Numbers, params: Params, state: Particles, steps: int) -> Particles:
-        # Scans need types that hold still.
-        dtype = jnp.result_type(state.position, jnp.float32)
-        if shapes(state._stiffness) != shapes(fresh := self._no_stiffness(dtype)):
-            state = replace(state, _stiffness=fresh)  # it comes from a system with another barostat
-        state = jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, state)
-        numbers = jax.tree.map(lambda x: jnp.asarray(x, dtype), numbers)
-        if state.orientation is not None and self.cell.dimension == 3:
-            state = state.replace(orientation=rotation.normalized(state.orientation))
+        numbers, state = self._settled(numbers, state)
         run = partial(self._run, numbers, params)
         if self.barostat and steps:
             return self.barostat.advance(
@@ -328,6 +332,24 @@ class Simulator(Composed):
             state, _ = lax.scan(piece, state, length=pieces)
         return run(state, rest, rest) if rest else state
 
+    def _trajectory(self, numbers: Numbers, params: Params, state: Particles, steps: int) -> Any:
+        """All of its states are kept, so a schedule's table is no reason to cut it up."""
+        numbers, state = self._settled(numbers, state)
+        if not self.barostat:
+            return self._run(numbers, params, state, steps, steps, every_step=True)
+        step = jax.checkpoint(partial(self._advance, numbers, params, steps=1), prevent_cse=False)
+        return lax.scan(lambda state, _: (step(state),) * 2, state, length=steps)[1]
+
+    def _settled(self, numbers: Numbers, state: Particles) -> tuple[Numbers, Particles]:
+        """With the types that a run returns, since a scan's must hold still."""
+        dtype = jnp.result_type(state.position, jnp.float32)
+        if shapes(state._stiffness) != shapes(fresh := self._no_stiffness(dtype)):
+            state = replace(state, _stiffness=fresh)  # it comes from a system with another barostat
+        state = jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, state)
+        if state.orientation is not None and self.cell.dimension == 3:
+            state = state.replace(orientation=rotation.normalized(state.orientation))
+        return jax.tree.map(lambda x: jnp.asarray(x, dtype), numbers), state
+
     def _no_stiffness(self, dtype: Any) -> jax.Array | None:
         return jnp.zeros(len(self.barostat.axes), dtype) if self.barostat else None
 
@@ -338,7 +360,14 @@ class Simulator(Composed):
         return self.barostat.moved(self.schedule(params, state.time), state, kT, pressure)
 
     def _run(
-        self, numbers: Numbers, params: Params, state: Particles, room: int, steps: Any
+        self,
+        numbers: Numbers,
+        params: Params,
+        state: Particles,
+        room: int,
+        steps: Any,
+        *,
+        every_step: bool = False,
     ) -> Particles:
         """One call of a kernel. `steps` may be traced, and is at most `room`."""
         dimension, dt = self.cell.dimension, numbers.dt
@@ -389,17 +418,24 @@ class Simulator(Composed):
             length=jnp.asarray(steps, jnp.int32),
             steps=room,
             noise_size=noise_size,
+            every_step=every_step,
         )
         moved, momenta, overflowed = kernels.integrate(run)
-        elapsed = rounding.with_error(steps * dt, state._time_error)
-        time, time_error = rounding.add(state.time, elapsed, state._time_error)
-        return packed.unpack(moved, momenta).replace(
-            time=time,
-            _time_error=time_error,
-            clock=state.clock + jnp.asarray(steps, jnp.uint32),
-            overflowed=state.overflowed | overflowed,
-            _overstretched=self._overstretched(state, coordinates, moved),
-        )
+
+        def after(steps: Any, moved: jax.Array, momenta: jax.Array) -> Particles:
+            elapsed = rounding.with_error(steps * dt, state._time_error)
+            time, time_error = rounding.add(state.time, elapsed, state._time_error)
+            return packed.unpack(moved, momenta).replace(
+                time=time,
+                _time_error=time_error,
+                clock=state.clock + jnp.asarray(steps, jnp.uint32),
+                overflowed=state.overflowed | overflowed,
+                _overstretched=self._overstretched(state, coordinates, moved),
+            )
+
+        if every_step:
+            return jax.vmap(after)(jnp.arange(1, room + 1), moved, momenta)
+        return after(steps, moved, momenta)
 
     def _overstretched(self, state: Particles, before: jax.Array, after: jax.Array) -> Any:
         if state._overstretched is None:
