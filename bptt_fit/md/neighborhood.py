@@ -79,11 +79,17 @@ def periodic_neighborhood(state: State, reach: Any, max_neighbors: int) -> Neigh
 
 def bonded(state: State, cutoff: Any, width: Any, max_neighbors: int) -> tuple[Neighborhood, Any]:
     """The neighbours and how far each counts as bonded."""
+    width = fade_width(cutoff, width)
+    near = periodic_neighborhood(state, cutoff + width, max_neighbors)
+    return near, near.present * bond_weight(near.r, cutoff, width)
+
+
+def fade_width(cutoff: Any, width: Any) -> Any:
+    """`width`, or its default. Both are checked."""
     arguments.scalar("cutoff", cutoff)
     width = WIDTH * cutoff if width is None else width
     arguments.scalar("width", width)
-    near = periodic_neighborhood(state, cutoff + width, max_neighbors)
-    return near, near.present * bond_weight(near.r, cutoff, width)
+    return width
 
 
 def bond_weight(r: jax.Array, cutoff: Any, width: Any) -> jax.Array:

@@ -1,6 +1,7 @@
 """How particles lie together: g(r), coordination, bond lengths and clusters."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +13,20 @@ from jax.typing import ArrayLike
 from bptt_fit import analysis
 from bptt_fit.kernels import Exclusions
 from bptt_fit.kernels.neighbors import largest_of_replicas
-from bptt_fit.md import arguments
-from bptt_fit.md.neighborhood import bonded, geometry, periodic_neighborhood
+from bptt_fit.md import arguments, pair_sums
+from bptt_fit.md.neighborhood import (
+    Neighborhood,
+    bond_weight,
+    bonded,
+    fade_width,
+    geometry,
+    periodic_neighborhood,
+)
 from bptt_fit.trees import is_traced
 from bptt_fit.types import State
 
 _TAIL = 5  # widths, where the Gaussian is below 4e-6
+_MOST_WIDTHS = 10_000
 _PARTICLES_AT_ONCE = 128
 
 
@@ -64,7 +73,7 @@ def radial_distribution(
         between: two sets of particles, as masks `[n]` or as indices, such as `(species == 0,
             species == 1)`. Only pairs from one to the other count, normalised by their sizes.
         exclude: pairs `[m, 2]` that do not count. They leave the normalisation as it is.
-        max_neighbors: the most in range of any one particle.
+        max_neighbors: how many in range of each particle to make room for, if XLA runs it.
     """
     arguments.scalar("width", width)
     distances: Any = r if is_traced(r) else np.asarray(r)
@@ -72,26 +81,56 @@ def radial_distribution(
         raise ValueError(f"r must be a vector of distances; got shape {list(distances.shape)}.")
     position, cell = geometry(state)
     n, dimension = position.shape
-    near = periodic_neighborhood(state, distances.max() + _TAIL * width, max_neighbors)
-    shell = 2 * (dimension - 1) * math.pi * jnp.maximum(near.r, width) ** (dimension - 1)
-    counted, pairs = near.present, float(n) * n
+    sets, pairs = None, float(n) * n
     if between is not None:
-        first, second = analysis.selections(between, n)
-        counted &= first[:, None] & jnp.asarray(second)[near.index]
-        pairs = float(first.sum()) * float(second.sum())
-    if (excluded := arguments.exclusions(exclude)) is not None:
-        arguments.within("exclusion", excluded, n)
+        sets = np.transpose(analysis.selections(between, n))
+        pairs = float(sets.sum(0, float).prod())
+    if (listed := arguments.exclusions(exclude)) is not None:
+        arguments.within("exclusion", listed, n)
+    excluded = None if listed is None else Exclusions.of(listed, n)
+    reach = distances.max() + _TAIL * width
+    if is_traced(reach) or reach > _MOST_WIDTHS * width:  # no grid can be laid out
+        near = periodic_neighborhood(state, reach, max_neighbors)
+        return _gaussian_sums(near, distances, width, sets, excluded) * (cell.volume / pairs)
+    shape, options = pair_sums.grid_shape(reach, width), {"attributes": sets, "excluded": excluded}
+    summand = _IN_SHELL[dimension]
+    bins = pair_sums.pair_sum(state, summand, width, reach, shape, max_neighbors, **options)
+    return pair_sums.smoothed(bins, distances, float(width)) * (cell.volume / pairs)
+
+
+def _shell(r: jax.Array, width: Any, dimension: int) -> jax.Array:
+    return 2 * (dimension - 1) * math.pi * jnp.maximum(r, width) ** (dimension - 1)
+
+
+def _in_shell(dimension: int, width: Any, r: jax.Array, sets_i: Any, sets_j: Any) -> Any:
+    orders = sets_i @ sets_j[::-1] if len(sets_i) else 2
+    return pair_sums.on_grid(r, width, orders / _shell(r, width, dimension))
+
+
+_IN_SHELL = {dimension: partial(_in_shell, dimension) for dimension in (2, 3)}
+
+
+def _gaussian_sums(
+    near: Neighborhood, r: Any, width: Any, sets: np.ndarray | None, excluded: Exclusions | None
+) -> jax.Array:
+    """Each pair's Gaussian at each of `r`, which is a hundred times slower than a grid."""
+    n, _, dimension = near.dr.shape
+    counted = near.present
+    if sets is not None:
+        counted &= sets[:, :1] & jnp.asarray(sets[:, 1])[near.index]
+    if excluded is not None:
         own = jnp.broadcast_to(jnp.arange(n)[:, None], near.index.shape)
-        counted &= ~Exclusions.of(excluded, n).contains(own, near.index)
-    grid = jnp.asarray(distances, position.dtype)[:, None]
+        counted &= ~excluded.contains(own, near.index)
+    grid = jnp.asarray(r, near.r.dtype)[:, None]
 
     @jax.checkpoint
     def around(neighbors: tuple[jax.Array, jax.Array]) -> jax.Array:
         separation, weight = neighbors
         return jnp.sum(weight * jnp.exp(-0.5 * ((grid - separation) / width) ** 2), 1)
 
-    counts = lax.map(around, (near.r, counted / shell), batch_size=min(n, _PARTICLES_AT_ONCE))
-    return near.sound * counts.sum(0) * (cell.volume / pairs / (width * math.sqrt(2 * math.pi)))
+    weights = counted / _shell(near.r, width, dimension)
+    counts = lax.map(around, (near.r, weights), batch_size=min(n, _PARTICLES_AT_ONCE))
+    return near.sound * counts.sum(0) / (width * math.sqrt(2 * math.pi))
 
 
 def coordination(
@@ -107,8 +146,9 @@ def coordination(
     A neighbour counts in full up to `cutoff − width`, half at `cutoff`, and not at all from
     `cutoff + width`. By default the width is a fifth of the cutoff.
     """
-    counts = neighbors(state, cutoff, width=width, max_neighbors=max_neighbors).weight.sum(1)
-    return jnp.asarray(counts if per_particle else counts.mean())
+    if per_particle:
+        return neighbors(state, cutoff, width=width, max_neighbors=max_neighbors).weight.sum(1)
+    return _bond_sums(state, cutoff, width, max_neighbors)[0] / len(state.position)
 
 
 def bond_length(
@@ -119,9 +159,24 @@ def bond_length(
     Bonds are as in `coordination`, and count as constants: a fit must stretch them, and cannot
     gain by breaking some.
     """
-    near = neighbors(state, cutoff, width=width, max_neighbors=max_neighbors)
-    weight = lax.stop_gradient(near.weight)
-    return jnp.sum(weight * near.distance) / jnp.where(weight.any(), weight.sum(), 1)
+    count, total = _bond_sums(state, cutoff, width, max_neighbors)
+    return total / lax.stop_gradient(jnp.where(count == 0, 1, count))
+
+
+def _bond_sums(state: State, cutoff: Any, width: Any, max_neighbors: int) -> jax.Array:
+    """`[2]`: the number of bonds and their total length, with each counted from both ends."""
+    width = fade_width(cutoff, width)
+    if is_traced(cutoff, width):  # a kernel must know its range
+        near = periodic_neighborhood(state, cutoff + width, max_neighbors)
+        return near.sound * jnp.sum(near.present * _of_bond((cutoff, width), near.r), (1, 2))
+    return 2 * pair_sums.pair_sum(
+        state, _of_bond, (cutoff, width), cutoff + width, (2,), max_neighbors
+    )
+
+
+def _of_bond(fade: Any, r: jax.Array, *_: Any) -> jax.Array:
+    weight = bond_weight(r, *fade)
+    return jnp.stack([weight, lax.stop_gradient(weight) * r])
 
 
 def cluster_size(
