@@ -66,10 +66,12 @@ class Jackknife:
             gone into what is shared.
         groups: the most calls that are worth their cost. Beyond that many replicas, they are left
             out in groups.
+        at_once: whether the calls share work under `vmap`, which is then worth its memory.
     """
 
     samples: Callable[[jax.Array], Params]
     groups: int = field(metadata={"static": True})
+    at_once: bool = field(default=False, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from bptt_fit.estimators.replicas import over_replicas, pooled
 from bptt_fit.estimators.stored import Stored
 from bptt_fit.types import Flags, Params, Results, State
 
-# With no Jacobian at hand, each of the jackknife's groups costs a simulation.
+# With no Jacobian at hand, each of the jackknife's groups costs a reverse pass.
 _COSTLY_GROUPS = 8
 
 
@@ -85,8 +85,23 @@ class Backpropagation(Estimator):
     def _rerun(
         self, target: Target, params: Params, start: State, cotangent: jax.Array, _: jax.Array
     ) -> Params:
-        samples = self._replicas(target, params, cotangent[None], start).samples
-        return jax.tree.map(lambda g: g[0], samples)
+        """The samples for one cotangent. Under `vmap`, all of them share a forward pass."""
+
+        @jax.custom_batching.custom_vmap
+        def samples(params: Params, start: State, cotangent: jax.Array) -> Params:
+            found = self._replicas(target, params, cotangent[None], start).samples
+            return jax.tree.map(lambda g: g[0], found)
+
+        @samples.def_vmap
+        def at_once(size: int, batched: Any, params: Params, start: State, cotangents: Any) -> Any:
+            if any(jax.tree.leaves(batched[:2])):  # the user maps over whole fits
+                axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+                found = jax.vmap(samples.fun, axes)(params, start, cotangents)
+            else:
+                found = self._replicas(target, params, cotangents, start).samples
+            return found, jax.tree.map(lambda _: True, found)
+
+        return samples(params, start, cotangent)
 
 
 def _contract(jacobian: Params, cotangent: jax.Array, _: jax.Array) -> Params:

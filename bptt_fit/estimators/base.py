@@ -10,6 +10,7 @@ import jax
 
 from bptt_fit import memory, parts, trees
 from bptt_fit.checks import MAX_STEPS, check_count
+from bptt_fit.compiling import full_precision
 from bptt_fit.estimators import rollout
 from bptt_fit.estimators.ensemble import Ensemble
 from bptt_fit.estimators.losses import LossOfMean, is_time_resolved
@@ -103,7 +104,8 @@ class Estimator:
                 f"shapes {trees.shapes(md_state)}. Build it with "
                 "jax.vmap(dynamics.init, (0, None))(keys, params)."
             )
-        return self._compiled(params, md_state, stored)
+        with full_precision():
+            return self._compiled(params, md_state, stored)
 
     @cached_property
     def _compiled(self) -> Callable[..., Any]:

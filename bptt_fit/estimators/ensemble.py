@@ -69,13 +69,14 @@ class Ensemble:
             value = self._value(self.params, self._mean(weights))
             loss = jnp.where(jnp.isfinite(self.values).all(-1), value, jnp.nan)
         shared = self.centred or not self.target.is_plain
+        jackknife = Jackknife(Partial(Ensemble._grad, self), self.groups, self._is_costly)
         return Results(
             grad,
             jnp.broadcast_to(loss, first.shape[1:3]),
             state,
             self.faults,
             shorter=jax.tree.map(lambda g: g[:-1], samples) if len(first) > 1 else None,
-            jackknife=Jackknife(Partial(Ensemble._grad, self), self.groups) if shared else None,
+            jackknife=jackknife if shared else None,
             curvature={}
             if self.target.is_plain
             else {"gauss_newton": Partial(Ensemble._gauss_newton, self)},
@@ -89,6 +90,11 @@ class Ensemble:
             usable &= keep[:, None]
         logs = jnp.where(usable, self.log_weights, -jnp.inf).astype(self.values.dtype)
         return jnp.where(usable, usable.sum() * jax.nn.softmax(logs, axis=(0, 1)), 0)
+
+    @property
+    def _is_costly(self) -> bool:
+        """Whether `pull` runs a simulation, which calls under `vmap` then share."""
+        return self.groups < CHEAP_GROUPS
 
     def _mean(self, weights: jax.Array) -> jax.Array:
         return weighted_mean(self.values, weights, 0 if self.target.time_resolved else (0, 1))
@@ -139,7 +145,9 @@ class Ensemble:
             kept = lambda g: trees.expand(weights > 0, g.ndim) & jnp.isfinite(g)
             return jax.tree.map(lambda g: weighted_mean(g, kept(g), (0, 1)), samples)
 
-        rows = jax.lax.map(row, _roots(hessian))
+        rows = jax.lax.map(
+            row, _roots(hessian), batch_size=self.groups if self._is_costly else None
+        )
         flat, unravel = ravel_pytree(jax.tree.map(trees.widen, self.params))
         if len(flat) > _MOST_PENALISED or not any(
             trees.reads_first(self._value, self.params, mean)

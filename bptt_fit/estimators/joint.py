@@ -19,7 +19,7 @@ from bptt_fit.parts import Composed, Shapes, Within, called
 from bptt_fit.pipeline.constraints import Constraints
 from bptt_fit.pipeline.simulation import Simulation
 from bptt_fit.pipeline.step import reset
-from bptt_fit.types import Dynamics, Flags, Jackknife, Params, PyTree, Results, State
+from bptt_fit.types import Dynamics, Flags, Params, PyTree, Results, State
 
 
 def state_points(
@@ -231,7 +231,8 @@ class StatePoints(Composed):
 
 def _combined(parts: dict[str, Results], weights: dict[str, float]) -> Results:
     total = lambda field: _sum(weights, {k: getattr(part, field) for k, part in parts.items()})
-    groups = [part.jackknife.groups for part in parts.values() if part.jackknife]
+    jackknives = [part.jackknife for part in parts.values() if part.jackknife]
+    costliest = min(jackknives, key=lambda x: x.groups, default=None)
     sources = set.intersection(*(set(part.curvature) for part in parts.values()))
     return Results(
         total("grad"),
@@ -241,7 +242,8 @@ def _combined(parts: dict[str, Results], weights: dict[str, float]) -> Results:
         _named({name: part.cautions for name, part in parts.items()}),
         {name: {**part.metrics, "loss": jnp.nanmean(part.loss)} for name, part in parts.items()},
         shorter=_shorter(parts, weights),
-        jackknife=Jackknife(Partial(_resample, weights, parts), min(groups)) if groups else None,
+        jackknife=costliest
+        and dataclasses.replace(costliest, samples=Partial(_resample, weights, parts)),
         curvature={
             source: Partial(
                 _rows, weights, {k: part.curvature[source] for k, part in parts.items()}

@@ -100,7 +100,7 @@ class Averaging:
             )
             return clipped, unclipped
 
-        means = jax.lax.map(without, members)
+        means = jax.lax.map(without, members, batch_size=groups if jackknife.at_once else None)
         present = (members & weights.reshape(len(weights), -1).any(1)).any(1).astype(weights.dtype)
         centre = jax.tree.map(lambda x: x.mean(0), weigh(means, _normalized(present)))
         spread, units = standard_error(means, centre, present, 0)
