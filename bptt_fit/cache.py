@@ -3,14 +3,16 @@
 import importlib
 import os
 import zlib
-from collections.abc import MutableMapping
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import platformdirs
 
+_FOLDER, _LOGGING = "jax_compilation_cache_dir", "jax_logging_level"
+_LEAST_TIME = "jax_persistent_cache_min_compile_time_secs"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
@@ -26,29 +28,53 @@ def keep_compiled_code() -> bool:
     Returns whether the cache that is now in use is this package's.
     """
     import jax
+    from jax.experimental.compilation_cache import compilation_cache
 
     folder = cache_root() / "xla"
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    if jax.config.values[_FOLDER] is None:
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-    if jax.config.values["jax_compilation_cache_dir"] != str(folder):
+            jax.config.update(_FOLDER, str(folder))
+            jax.config.update(_LEAST_TIME, 0)  # a fit has dozens of small programs
+            compilation_cache.reset_cache()  # JAX remembers the folder that it had, or none
+    if jax.config.values[_FOLDER] != str(folder):
         return False
     _remove_damaged(folder)
+    _silence_false_alarm()
     return True
 
 
-def quiet_cache(environment: MutableMapping[str, str] = os.environ) -> None:
-    """Call it before JAX is imported, or on the `environment` of a process that is to start.
+@contextmanager
+def compiled_code_kept() -> Iterator[None]:
+    """`keep_compiled_code`, for a time. The user's other programs are none of this cache's."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
 
-    XLA 0.10 logs a false alarm about the processor for each program that it takes from the cache.
+    before = {name: jax.config.values[name] for name in (_FOLDER, _LEAST_TIME)}
+    turned_on = keep_compiled_code() and before[_FOLDER] is None
+    try:
+        yield
+    finally:
+        if turned_on:
+            for name, value in before.items():
+                jax.config.update(name, value)
+            compilation_cache.reset_cache()
+
+
+def _silence_false_alarm() -> None:
+    """XLA 0.10 logs an error about the processor for each program that it takes from the cache.
+
     It is false because the processor is part of an entry's key. Real failures raise anyway.
     """
-    # Importing JAX sets the level to 1, so a child process inherits that though no user chose it.
-    level = environment.get("TF_CPP_MIN_LOG_LEVEL", "1")
-    if level == "1" and version("jaxlib").startswith("0.10."):
-        environment["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    import jax
+
+    # Importing JAX sets the variable to 1, so that is no user's choice.
+    level = jax.config.values[_LOGGING]
+    is_chosen = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") != "1" or level not in (None, "NOTSET")
+    if version("jaxlib").startswith("0.10.") and not is_chosen:
+        jax.config.update(_LOGGING, "CRITICAL")
+        jax.config.update(_LOGGING, level)  # which restores Python's loggers, but not XLA's
 
 
 @cache  # once a process, since a worker asks for each of its members

@@ -32,14 +32,6 @@ def pytest_runtest_setup(item):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(plain)
 
 
-@pytest.fixture(autouse=True)
-def same_compilation_cache():
-    """The command turns JAX's cache on, and a later test's sweep would pass that to its workers."""
-    before = jax.config.jax_compilation_cache_dir
-    yield
-    jax.config.update("jax_compilation_cache_dir", before)
-
-
 @pytest.fixture
 def x64():
     """Enable float64 for one test."""

@@ -1,6 +1,7 @@
 """The `bptt-fit` command. JAX is imported only once there is something to run."""
 
 import argparse
+import gc
 import signal
 import warnings
 from collections.abc import Sequence
@@ -12,6 +13,15 @@ from bptt_fit.cli.console import say
 from bptt_fit.errors import Error, InputError
 
 _TERMINATED = 128 + signal.SIGTERM
+
+
+def command() -> int:
+    """`main`, in a process of its own. Collecting garbage less often saves a second or two."""
+    gc.set_threshold(100_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()  # or the exit would look through all that JAX has made
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from bptt_fit.cache import keep_compiled_code, quiet_cache
 from bptt_fit.cli import devices
 from bptt_fit.errors import InputError
 
@@ -102,7 +101,8 @@ def experiment_command(
 
 
 def _with_experiment(action: _Action, arguments: argparse.Namespace) -> None:
-    quiet_cache()
+    if arguments.target is not None and not arguments.help:
+        _start_building()
     from bptt_fit.runs.definition import scripts, settings
 
     if arguments.target is None:
@@ -111,8 +111,7 @@ def _with_experiment(action: _Action, arguments: argparse.Namespace) -> None:
             raise InputError(f"name a script, or a shipped experiment: {names}")
         print(f"{arguments.parser.format_help()}\nshipped experiments: {names}")
         return
-    keep_compiled_code()  # before the script runs, so that its own choice wins
-    if "devices" in arguments:  # before the script too, which may start JAX
+    if "devices" in arguments:  # before the script, which may start JAX
         arguments.mesh = devices.mesh(arguments)
     experiment = scripts.find(arguments.target)
     if arguments.help:
@@ -125,6 +124,16 @@ def _with_experiment(action: _Action, arguments: argparse.Namespace) -> None:
             raise InputError(f"--set takes NAME=VALUE, not {assignment!r}")
         given[name] = settings.lookup(known, name).parse(text)
     action(arguments, experiment, given)
+
+
+def _start_building() -> None:
+    """Most experiments need the kernel's runtime, and a core is idle while the rest is imported."""
+    import numpy as np
+
+    from bptt_fit.kernels import can_compile, loading
+
+    if can_compile():
+        loading.start_runtime(np.dtype(np.float32))
 
 
 def _run(arguments: argparse.Namespace, experiment: Any, given: dict[str, Any]) -> None:

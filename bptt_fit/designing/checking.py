@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from bptt_fit import memory
-from bptt_fit.compiling import QUICK_BUILD
 from bptt_fit.designing.problem import Problem
 from bptt_fit.errors import FitError
 from bptt_fit.execution import Program
@@ -40,7 +39,7 @@ class Sampler:
 
     @cached_property
     def _program(self) -> Program:
-        return Program(jax.vmap(self._run), compiler_options=QUICK_BUILD)
+        return Program(jax.vmap(self._run), brief=True)
 
     def _run(self, params: Params, key: jax.Array) -> dict[str, Any]:
         state = self._problem.run(params, key)

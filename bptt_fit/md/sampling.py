@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from bptt_fit.checks import MAX_STEPS, check_count
-from bptt_fit.compiling import QUICK_BUILD
 from bptt_fit.estimators import rollout
 from bptt_fit.execution import Program
 from bptt_fit.md.neighborhood import geometry
@@ -61,7 +60,7 @@ def sample(
     def every_replica(params: Params, key: jax.Array) -> Any:
         return jax.vmap(replica, (None, 0))(params, jax.random.split(key, replicas))
 
-    seen, faults = jax.device_get(Program(every_replica, compiler_options=QUICK_BUILD)(params, key))
+    seen, faults = jax.device_get(Program(every_replica, brief=True)(params, key))
     if causes := [sentence for sentence, flags in faults.items() if flags.any()]:
         raise RuntimeError(f"md.sample lost a replica. {' '.join(causes)}")
     joined = {name: array.reshape(-1, *array.shape[2:]) for name, array in seen.items()}

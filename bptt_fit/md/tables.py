@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bptt_fit.compiling import QUICK_BUILD
+from bptt_fit.execution import Program
 from bptt_fit.md import curves, rotation, species
 from bptt_fit.md.curves import MAX_KINDS
 from bptt_fit.md.terms.base import Term
@@ -50,8 +50,7 @@ def _tabulate(pairs: list[Pair], params: Params, first: np.ndarray, dimension: i
     data = [term.per_particle for term in pairs]
     kinds = jax.tree.map(lambda leaf: jnp.asarray(leaf)[first], data)
     table = _pattern if any(term.oriented for term in pairs) else _potential
-    tabulate = jax.jit(partial(table, pairs, len(first), dimension), compiler_options=QUICK_BUILD)
-    found = tabulate(params, kinds)
+    found = Program(partial(table, pairs, len(first), dimension), brief=True)(params, kinds)
     if "potential" in found and any(term.exclude is not None for term in pairs):
         found["potential"]["has_exclusions"] = np.True_
     return found

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from bptt_fit import trees
+from bptt_fit.cache import compiled_code_kept
 from bptt_fit.checks import check_count
 from bptt_fit.diagnostics import scan
 from bptt_fit.diagnostics.advice import replicas_needed
@@ -47,6 +48,7 @@ _BLIND = (
 )
 
 
+@compiled_code_kept()
 def diagnose(
     experiment: Callable[..., Experiment],
     *,

@@ -12,6 +12,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from bptt_fit.cache import compiled_code_kept
 from bptt_fit.checks import check_count
 from bptt_fit.runs.definition import naming, scripts
 from bptt_fit.runs.definition.experiment import Experiment, simulation_of
@@ -70,7 +71,7 @@ def train(
         OSError: `out` cannot be read or written, or another process is writing it.
         RuntimeError: the fit cannot go on. Its iterations so far are saved.
     """
-    with Devices(mesh) as devices:
+    with compiled_code_kept(), Devices(mesh) as devices:
         team, seed = devices.team, check_count("seed", seed)
         values = resolve(scripts.checked(experiment), settings or {})
         if out is None:

@@ -17,13 +17,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from bptt_fit.cache import keep_compiled_code
 from bptt_fit.errors import BusyError, Error
 from bptt_fit.sweeps.jobs import STARTED, Job, Reply
 from bptt_fit.sweeps.workers import GRACE
 
 _MOST_IDLE = 600.0  # seconds; the sweep's own process may have been killed
-_WORTH_CACHING = 0.1  # seconds of compiling
 _MOST_WARNINGS = 10
 
 
@@ -73,16 +71,11 @@ def _set_up(job: Job) -> bytes:
 
 def _fresh(content: bytes, job: Job) -> Any:
     """The experiment as the sweep had it, whatever an earlier member did to its globals."""
-    import jax
-
     from bptt_fit.sweeps.shipping import unpack
 
     if Path(job.directory).is_dir():
         os.chdir(job.directory)
-    experiment = unpack(content)
-    if keep_compiled_code():  # members compile the same programs, so even quick ones are worth it
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", _WORTH_CACHING)
-    return experiment
+    return unpack(content)
 
 
 def _train(experiment: Any, job: Job) -> None:

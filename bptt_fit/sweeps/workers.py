@@ -17,7 +17,6 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-from bptt_fit.cache import quiet_cache
 from bptt_fit.sweeps import hardware
 
 GRACE = 3.0
@@ -126,7 +125,6 @@ def variables_for(environment: Mapping[str, str]) -> dict[str, str]:
     """The environment of a process that builds the experiment."""
     variables = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(_search_path())}
     variables.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a GPU may be shared
-    quiet_cache(variables)
     return variables
 
 

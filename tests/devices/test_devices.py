@@ -123,8 +123,7 @@ def test_the_command_starts_each_process(tmp_path):
         ("--process 0/2 --coordinator 127.0.0.1", "takes HOST:PORT"),
     ],
 )
-def test_the_command_refuses_wrong_options(options, cause, capsys, monkeypatch):
-    monkeypatch.setattr("bptt_fit.cli.fitting.keep_compiled_code", lambda: None)
+def test_the_command_refuses_wrong_options(options, cause, capsys):
     assert main(["run", "curvature", *options.split()]) == 2
     assert cause in capsys.readouterr().err
 

@@ -3,7 +3,10 @@
 import os
 import shutil
 import subprocess
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +14,9 @@ import numpy as np
 import pytest
 
 from bptt_fit import md
+from bptt_fit.execution import Program
 from bptt_fit.kernels import backends, compiler
+from bptt_fit.kernels.graph import UnsupportedError
 
 SOURCE = '#define BPTT_REAL float\n#include "routine.h"\nBPTT_EXPORT int answer() { return 42; }\n'
 PAIR = np.array([[0.0, 0.0], [1.5, 0.0]], np.float32)
@@ -73,15 +78,15 @@ def test_a_read_only_cache_serves_what_it_has(cache, monkeypatch):
     assert compiler.library(SOURCE).answer() == 42
 
 
-def test_constants_of_the_integrator_and_sizes_do_not_recompile(monkeypatch):
-    def step(n, side, kT, dt, mass):
-        interaction = md.pair(lambda p, r: p * (2 - r) ** 2, cutoff=2.0)
+def test_numbers_and_sizes_do_not_recompile(monkeypatch):
+    def step(n, side, kT, dt, mass, depth, reach):
+        interaction = md.pair(lambda p, r: p * depth * (reach - r) ** 2, cutoff=reach)
         dynamics = md.langevin(interaction, n=n, box=(side, side), kT=kT, dt=dt, mass=mass)
         return dynamics.step(1.0, dynamics.init(jax.random.key(0), 1.0))
 
-    step(4, 5.0, 1.0, 0.01, 1.0)
+    step(4, 5.0, 1.0, 0.01, 1.0, 3.0, 2.2)
     monkeypatch.setattr(compiler, "library", lambda source: pytest.fail(source))
-    assert np.isfinite(step(9, 7.0, 0.3, 0.02, 2.5).position).all()
+    assert np.isfinite(step(9, 7.0, 0.3, 0.02, 2.5, 4.0, 2.7).position).all()
 
 
 WIDE = np.full((150, 150), 1 / 150, np.float32)
@@ -118,9 +123,45 @@ def test_auto_falls_back_and_says_why_once_and_fused_refuses(monkeypatch, cause)
         assert energy("xla") == values[0]
 
 
+def test_a_routine_that_fails_while_xla_compiles_falls_back_too(monkeypatch):
+    build = compiler.library
+
+    def fail_late(source):
+        if "bptt_routine" not in source:
+            return build(source)
+        time.sleep(0.3)
+        raise UnsupportedError("the compiler was killed")
+
+    monkeypatch.setattr(backends, "_reported", set())
+    monkeypatch.setattr(compiler, "library", fail_late)
+    energy = md.pair(lambda p, r: p * r**11, cutoff=2.0).energy
+    with pytest.warns(UserWarning, match="slower.*was killed"):
+        found = Program(lambda p: energy(p, PAIR, box=(9, 9)))(np.float32(2))
+    assert found == pytest.approx(2 * 1.5**11)
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts Linux's threads")
+def test_threads_outlive_a_call_and_serve_several_callers(monkeypatch):
+    dynamics = md.langevin(
+        md.pair(lambda p, r: p * (2 - r) ** 2, cutoff=2.0), n=40, box=(9, 9), kT=1.0, dt=0.01
+    )
+    start = jax.vmap(dynamics.init, (0, None))(jax.random.split(jax.random.key(0), 7), 1.0)
+    compiled = jax.jit(jax.vmap(lambda state: dynamics.advance(1.0, state, 50).position))
+    run = lambda _=None: np.asarray(compiled(start))
+    threads = lambda: set(Path("/proc/self/task").iterdir())
+    monkeypatch.setenv("BPTT_FIT_THREADS", "1")
+    alone, before = run(), threads()
+    monkeypatch.setenv("BPTT_FIT_THREADS", "7")
+    run()
+    assert (helpers := threads() - before)
+    with ThreadPoolExecutor(3) as callers:
+        assert all((found == alone).all() for found in callers.map(run, range(30)))
+    assert helpers <= threads()
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize("real", ["float", "double"])
-@pytest.mark.parametrize("target", ["x86-64", "sandybridge", "skylake-avx512"])
+@pytest.mark.parametrize("target", ["x86-64", "sandybridge", "haswell", "skylake-avx512"])
 def test_the_headers_compile_for_other_vector_widths(real, target):
     if "-march=native" not in compiler.compiler_command():
         pytest.skip("these are x86 targets")

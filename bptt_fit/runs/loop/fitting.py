@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from tqdm import tqdm
 
-from bptt_fit.compiling import QUICK_BUILD
+from bptt_fit.compiling import full_precision
 from bptt_fit.diagnostics.advice import Verdict
 from bptt_fit.errors import StorageError
+from bptt_fit.execution import Program
 from bptt_fit.runs.definition.experiment import Experiment, simulation_of
 from bptt_fit.runs.loop.closing import best, bounds, closing
 from bptt_fit.runs.loop.iteration import start
@@ -76,7 +77,8 @@ def fit(
             if not untouched():
                 recorder.commit("running")  # the check may be long, and may be killed
             run = load(header.path)
-            last = closing(experiment, run, params, request.stride, stepper.window)
+            with full_precision():
+                last = closing(experiment, run, params, request.stride, stepper.window)
             last["best"] = best(run, stepper.trend)
         except StorageError:
             raise
@@ -95,7 +97,7 @@ def fit(
 def _cautions_of(dynamics: Dynamics | None) -> Callable[[Params], list[str]] | None:
     if dynamics is None or dynamics.cautions is None:
         return None
-    flags = jax.jit(dynamics.cautions, compiler_options=QUICK_BUILD)
+    flags = Program(dynamics.cautions, brief=True)
     return lambda params: raised(flags(params))
 
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from bptt_fit import memory, trees
-from bptt_fit.compiling import QUICK_BUILD
 from bptt_fit.errors import InputError
 from bptt_fit.estimators.replicas import over_replicas
 from bptt_fit.estimators.rollout import advance
@@ -124,7 +123,7 @@ def supplier(experiment: Experiment, devices: Devices) -> Supplier:
             return _draw(experiment, key, params)
         return _strong(_redraw(experiment, key, params, replicas, stale))
 
-    program = devices.jit(supply, replicas_at=1, read=False, compiler_options=QUICK_BUILD)
+    program = devices.jit(supply, replicas_at=1, read=False, brief=True)
     return lambda c, key, index: program(c.params, c.replicas, c.stale, key, np.uint32(index))
 
 

@@ -111,12 +111,13 @@ class Stepper:
         """The shapes and dtypes of the carry after an iteration, and of its row."""
         if self.window is None:  # a resumed run has its window, and is no longer at `start`
             self._window.choose(start)
-        carry, report = self._traced(start).out_info
+        replicas = replica_shapes(self._experiment, start.params)
+        carry, report = self._program().trace(start, replicas).out_info
         return carry, report.row | self._window.entries() | {"verdict": np.zeros((), _TEXT)}
 
     def backend(self, start: Carry) -> str:
         """Whether the iteration calls the fused kernel. That is settled when it is lowered."""
-        program = self._traced(start).lower().as_text()
+        program = self._program().text(start, replica_shapes(self._experiment, start.params))
         fused = f"@{TARGET}" in program
         if fused and self._devices.count > 1 and _SPLIT_BY_HAND not in program:
             warnings.warn(_NOT_SPLIT, stacklevel=1)
@@ -195,6 +196,3 @@ class Stepper:
             iteration = partial(iterate, self._window.applied(self._experiment), self._record)
             self._programs[self.window] = self._devices.jit(iteration, replicas_at=1)
         return self._programs[self.window]
-
-    def _traced(self, start: Carry) -> Any:
-        return self._program().trace(start, replica_shapes(self._experiment, start.params))

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from bptt_fit.compiling import QUICK_BUILD
 from bptt_fit.diagnostics import scan
 from bptt_fit.diagnostics.scan import Scan
 from bptt_fit.diagnostics.vectors import flatten
@@ -37,7 +36,7 @@ class Scanner:
 
     def __init__(self, experiment: Experiment, devices: Devices) -> None:
         self._experiment = experiment
-        jit = partial(devices.jit, replicas_at=1, compiler_options=QUICK_BUILD)
+        jit = partial(devices.jit, replicas_at=1, brief=True)
         self._program = cache(lambda longest: jit(partial(self._batch, longest)))
 
     def __call__(self, params: Params, draws: Sequence[Callable[[], State]]) -> Scan:

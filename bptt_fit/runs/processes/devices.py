@@ -63,7 +63,7 @@ class Devices:
         *,
         replicas_at: int | None = None,
         read: bool = True,
-        **options: Any,
+        brief: bool = False,
     ) -> Program:
         """`function`, to be compiled for these devices.
 
@@ -71,11 +71,11 @@ class Devices:
             function: its arguments are arrays, and every process must call it at the same point.
             replicas_at: which argument holds replicas. Those in a `HoldsReplicas` are found anyway.
             read: whether the host reads the result, or only hands it to another program.
-            options: for `jax.jit`.
+            brief: as for `Program`.
         """
         if self._mesh is None:
-            return Program(function, **options)
-        return _OnMesh(function, self._mesh, self.team, replicas_at, read, **options)
+            return Program(function, brief=brief)
+        return _OnMesh(function, self._mesh, self.team, replicas_at, read, brief)
 
 
 class _OnMesh(Program):
@@ -88,9 +88,9 @@ class _OnMesh(Program):
         team: Team,
         replicas_at: int | None,
         read: bool,
-        **options: Any,
+        brief: bool,
     ) -> None:
-        super().__init__(function, list(mesh.devices), **options)
+        super().__init__(function, list(mesh.devices), brief=brief)
         self._mesh, self._team = mesh, team
         self._replicas_at, self._read = replicas_at, read
         self._names: dict[Any, str] = {}
@@ -99,7 +99,7 @@ class _OnMesh(Program):
         # Compiled ahead of the meeting, so that a process that cannot compile still comes to it.
         compiled = super().compiled(*(described := self._described(args)))
         if compiled not in self._names:
-            self._names[compiled] = digest(self.trace(*args).lower().as_text().encode())
+            self._names[compiled] = digest(self.text(*args).encode())
         with self._team.together({"the program, or the data in it": self._names[compiled]}):
             call = partial(compiled, *jax.tree.map(_placed, args, described))
             results = waiting.result_of(call, self._team.leave_if_overdue)
