@@ -101,7 +101,7 @@ def fit_sphere(points: ArrayLike) -> tuple[np.ndarray, float]:
         return np.asarray(distances - distances.mean())
 
     # A cap may bend either way, and a closed shell neither.
-    fits = [least_squares(misses, side * axes[-1]) for side in (2, -2, 0.1)]
+    fits = [least_squares(misses, side * axes[-1], method="lm") for side in (2, -2, 0.1)]
     centre = middle + size * min(fits, key=lambda fit: fit.cost).x
     return centre, float(np.linalg.norm(points - centre, axis=1).mean())
 

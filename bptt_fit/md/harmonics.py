@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -40,7 +41,12 @@ def by_degree(direction: jax.Array, l_max: int) -> Iterator[list[Any]]:
 
 def series(direction: ArrayLike, coefficients: jax.Array, l_max: int) -> jax.Array:
     """Σ c_lm Y_lm by Clenshaw's recurrence, which costs half as much as forming each Y_lm."""
-    direction = _unit(direction)
+    total: jax.Array = _series(_unit(direction), coefficients, l_max)
+    return total
+
+
+@partial(jax.jit, static_argnums=2)  # a fit calls it a dozen times, and it is slow to trace
+def _series(direction: jax.Array, coefficients: jax.Array, l_max: int) -> jax.Array:
     around, z = _azimuthal(direction, l_max), direction[..., 2]
     scales = [_normalization(k, abs(m)) for k in range(l_max + 1) for m in range(-k, k + 1)]
     scaled = coefficients * np.array(scales, jnp.result_type(coefficients, float))

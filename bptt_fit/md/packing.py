@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import scipy  # whose stats take half a second to import, and so wait until they are used
 from numpy.typing import ArrayLike
-from scipy.stats import special_ortho_group
 
 from bptt_fit import analysis
 from bptt_fit.cell import Box, Cell, Periodic
@@ -58,7 +58,7 @@ def place_molecules(
         return np.asarray(posed(total(position) / sizes[:, None], left @ right))
 
     centres = random.permutation(placement.roomiest_lattice(len(sizes), cell)[0])[: len(sizes)]
-    turns = special_ortho_group.rvs(cell.dimension, len(sizes) + 1, random)
+    turns = scipy.stats.special_ortho_group.rvs(cell.dimension, len(sizes) + 1, random)
     apart = lambda i, j: owner[i] != owner[j]
     return _pushed_apart(posed(centres, turns), cell, spacing, apart, restored, lambda _: True)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from bptt_fit.md import arguments
-from bptt_fit.md.neighborhood import WIDTH, bond_weight, neighborhood
+from bptt_fit.md.neighborhood import WIDTH, Neighborhood, bond_weight, neighborhood
 from bptt_fit.md.order import frames_of
 from bptt_fit.types import State
 
@@ -32,8 +32,13 @@ def curvature(state: State, cutoff: float, *, max_neighbors: int = 128) -> jax.A
     frames = lax.stop_gradient(frames_of(state, "md.curvature"))
     if frames.shape[-1] != 3:
         raise ValueError("md.curvature is for sheets in 3D, but the box has 2 sides.")
-    near, unit = neighborhood(state, _REACH * cutoff, max_neighbors), _BOND * cutoff
+    near = neighborhood(state, _REACH * cutoff, max_neighbors)
+    return jnp.asarray(_fitted(near, frames, cutoff))
 
+
+@jax.jit
+def _fitted(near: Neighborhood, frames: jax.Array, cutoff: jax.Array) -> jax.Array:
+    unit = _BOND * cutoff
     # Slot 0 is the particle itself.
     dr = jnp.pad(near.dr, ((0, 0), (1, 0), (0, 0)))
     present = jnp.pad(near.present, ((0, 0), (1, 0)), constant_values=True)
