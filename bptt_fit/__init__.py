@@ -1,9 +1,14 @@
 """Fit a simulation's parameters by backpropagating through it."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+# Else one `jnp` constant at the top of a sweep's script takes 75% of a GPU from the workers.
+if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 __all__ = [
     "TIME_WEIGHT_FN",
