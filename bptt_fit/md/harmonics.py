@@ -26,7 +26,7 @@ def spherical_harmonics(direction: ArrayLike, l_max: int) -> jax.Array:
 
 def by_degree(direction: jax.Array, l_max: int) -> Iterator[list[Any]]:
     """For each l from 0, its harmonics from m = −l to l."""
-    around, z = _azimuthal(direction, l_max), direction[..., 2]
+    around, z = azimuthal(direction, l_max), direction[..., 2]
     # For each m, the last two of its monic polynomials in z.
     polynomials: list[tuple[Any, Any]] = []
     for degree in range(l_max + 1):
@@ -47,7 +47,7 @@ def series(direction: ArrayLike, coefficients: jax.Array, l_max: int) -> jax.Arr
 
 @partial(jax.jit, static_argnums=2)  # a fit calls it a dozen times, and it is slow to trace
 def _series(direction: jax.Array, coefficients: jax.Array, l_max: int) -> jax.Array:
-    around, z = _azimuthal(direction, l_max), direction[..., 2]
+    around, z = azimuthal(direction, l_max), direction[..., 2]
     scales = [_normalization(k, abs(m)) for k in range(l_max + 1) for m in range(-k, k + 1)]
     scaled = coefficients * np.array(scales, jnp.result_type(coefficients, float))
     total = jnp.zeros_like(z)
@@ -70,7 +70,7 @@ def _unit(direction: ArrayLike) -> jax.Array:
     return direction.astype(jnp.result_type(direction, float))
 
 
-def _azimuthal(direction: jax.Array, l_max: int) -> dict[int, Any]:
+def azimuthal(direction: jax.Array, l_max: int) -> dict[int, Any]:
     """The real part of (x + iy)^m at m, and its imaginary part at −m."""
     if not isinstance(l_max, int | np.integer) or not 0 <= l_max <= MAX_DEGREE:
         raise ValueError(f"The degree must be an integer from 0 to {MAX_DEGREE}; got {l_max!r}.")

@@ -1,6 +1,7 @@
 """Order parameters of bonds and of orientations."""
 
 import math
+from functools import cache
 from typing import Any
 
 import jax
@@ -11,11 +12,11 @@ from bptt_fit.md import harmonics
 from bptt_fit.md.neighborhood import (
     Neighborhood,
     bond_weight,
-    bonded,
     geometry,
     neighborhood,
     safe_sqrt,
 )
+from bptt_fit.md.pair_sums import OfBond, over_bonds, over_slots
 from bptt_fit.md.rotation import frame
 from bptt_fit.types import State
 
@@ -46,22 +47,28 @@ def bond_order(
     check_count("symmetry", symmetry, 1, harmonics.MAX_DEGREE)
     if cutoff is None and width is not None:
         raise ValueError("width needs a cutoff. Give both, or neither.")
-    near, weight = (
-        _first_shell(state, max_neighbors)
-        if cutoff is None
-        else bonded(state, cutoff, width, max_neighbors)
-    )
-    direction = near.dr / jnp.where(near.r > 0, near.r, 1)[..., None]
-    if direction.shape[-1] == 2:
-        phase = jax.lax.complex(direction[..., 0], direction[..., 1]) ** symmetry
-        parts, scale = [phase.real, phase.imag], 1.0
+    if cutoff is None:
+        sums = over_slots(*_first_shell(state, max_neighbors), _harmonics_of_bond(symmetry))
     else:
-        *_, parts = harmonics.by_degree(direction, symmetry)
-        scale = 4 * math.pi / (2 * symmetry + 1)
-    local = jnp.stack([jnp.sum(weight * part, 1) for part in parts]) / jnp.maximum(weight.sum(1), 1)
-    return near.sound * safe_sqrt(
-        scale * jnp.sum((local if per_particle else local.mean(1)) ** 2, 0)
-    )
+        sums = over_bonds(state, _harmonics_of_bond(symmetry), cutoff, width, max_neighbors)
+    local = sums[:, 1:] / jnp.maximum(sums[:, :1], 1)
+    return safe_sqrt(jnp.sum((local if per_particle else local.mean(0)) ** 2, -1))
+
+
+@cache
+def _harmonics_of_bond(symmetry: int) -> OfBond:
+    """A bond's weight, and then its weighted harmonics, scaled so that their squares sum to 1."""
+
+    def of_bond(weight: jax.Array, r: jax.Array, direction: jax.Array) -> jax.Array:
+        if direction.shape[-1] == 2:
+            around = harmonics.azimuthal(direction, symmetry)
+            parts, scale = [around[symmetry], around[-symmetry]], 1.0
+        else:
+            *_, parts = harmonics.by_degree(direction, symmetry)
+            scale = math.sqrt(4 * math.pi / (2 * symmetry + 1))
+        return jnp.stack([weight, *(scale * weight * part for part in parts)], -1)
+
+    return of_bond
 
 
 def _first_shell(state: State, max_neighbors: int) -> tuple[Neighborhood, jax.Array]:

@@ -1,7 +1,6 @@
 """How particles lie together: g(r), coordination, bond lengths and clusters."""
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,17 +10,17 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from bptt_fit import analysis
-from bptt_fit.kernels import Exclusions
+from bptt_fit.kernels import Exclusions, Gives
 from bptt_fit.kernels.neighbors import largest_of_replicas
 from bptt_fit.md import arguments, pair_sums
 from bptt_fit.md.neighborhood import (
     Neighborhood,
-    bond_weight,
     bonded,
-    fade_width,
     geometry,
     periodic_neighborhood,
 )
+from bptt_fit.md.pair_sums import PairSum, over_bonds, pair_sum
+from bptt_fit.md.terms.base import length
 from bptt_fit.trees import is_traced
 from bptt_fit.types import State
 
@@ -80,7 +79,7 @@ def radial_distribution(
     if distances.ndim != 1:
         raise ValueError(f"r must be a vector of distances; got shape {list(distances.shape)}.")
     position, cell = geometry(state)
-    n, dimension = position.shape
+    n = len(position)
     sets, pairs = None, float(n) * n
     if between is not None:
         sets = np.transpose(analysis.selections(between, n))
@@ -92,9 +91,8 @@ def radial_distribution(
     if is_traced(reach) or reach > _MOST_WIDTHS * width:  # no grid can be laid out
         near = periodic_neighborhood(state, reach, max_neighbors)
         return _gaussian_sums(near, distances, width, sets, excluded) * (cell.volume / pairs)
-    shape, options = pair_sums.grid_shape(reach, width), {"attributes": sets, "excluded": excluded}
-    summand = _IN_SHELL[dimension]
-    bins = pair_sums.pair_sum(state, summand, width, reach, shape, max_neighbors, **options)
+    counts = PairSum(_in_shell, Gives.BINS, pair_sums.grid_shape(reach, width))
+    bins = pair_sum(state, counts, width, reach, max_neighbors, attributes=sets, excluded=excluded)
     return pair_sums.smoothed(bins, distances, float(width)) * (cell.volume / pairs)
 
 
@@ -102,12 +100,9 @@ def _shell(r: jax.Array, width: Any, dimension: int) -> jax.Array:
     return 2 * (dimension - 1) * math.pi * jnp.maximum(r, width) ** (dimension - 1)
 
 
-def _in_shell(dimension: int, width: Any, r: jax.Array, sets_i: Any, sets_j: Any) -> Any:
-    orders = sets_i @ sets_j[::-1] if len(sets_i) else 2
-    return pair_sums.on_grid(r, width, orders / _shell(r, width, dimension))
-
-
-_IN_SHELL = {dimension: partial(_in_shell, dimension) for dimension in (2, 3)}
+def _in_shell(width: Any, dr: jax.Array, sets_i: Any, sets_j: Any) -> Any:
+    r, orders = length(dr), sets_i @ sets_j[::-1] if len(sets_i) else 2
+    return pair_sums.on_grid(r, width, orders / _shell(r, width, len(dr)))
 
 
 def _gaussian_sums(
@@ -146,9 +141,8 @@ def coordination(
     A neighbour counts in full up to `cutoff − width`, half at `cutoff`, and not at all from
     `cutoff + width`. By default the width is a fifth of the cutoff.
     """
-    if per_particle:
-        return neighbors(state, cutoff, width=width, max_neighbors=max_neighbors).weight.sum(1)
-    return _bond_sums(state, cutoff, width, max_neighbors)[0] / len(state.position)
+    counts = _bond_sums(state, cutoff, width, max_neighbors)[:, 0]
+    return counts if per_particle else counts.mean()
 
 
 def bond_length(
@@ -159,24 +153,17 @@ def bond_length(
     Bonds are as in `coordination`, and count as constants: a fit must stretch them, and cannot
     gain by breaking some.
     """
-    count, total = _bond_sums(state, cutoff, width, max_neighbors)
+    count, total = _bond_sums(state, cutoff, width, max_neighbors).sum(0)
     return total / lax.stop_gradient(jnp.where(count == 0, 1, count))
 
 
 def _bond_sums(state: State, cutoff: Any, width: Any, max_neighbors: int) -> jax.Array:
-    """`[2]`: the number of bonds and their total length, with each counted from both ends."""
-    width = fade_width(cutoff, width)
-    if is_traced(cutoff, width):  # a kernel must know its range
-        near = periodic_neighborhood(state, cutoff + width, max_neighbors)
-        return near.sound * jnp.sum(near.present * _of_bond((cutoff, width), near.r), (1, 2))
-    return 2 * pair_sums.pair_sum(
-        state, _of_bond, (cutoff, width), cutoff + width, (2,), max_neighbors
-    )
+    """`[n, 2]`: the number of each particle's bonds, and their total length."""
+    return over_bonds(state, _counted_and_measured, cutoff, width, max_neighbors)
 
 
-def _of_bond(fade: Any, r: jax.Array, *_: Any) -> jax.Array:
-    weight = bond_weight(r, *fade)
-    return jnp.stack([weight, lax.stop_gradient(weight) * r])
+def _counted_and_measured(weight: jax.Array, r: jax.Array, direction: jax.Array) -> jax.Array:
+    return jnp.stack([weight, lax.stop_gradient(weight) * r], -1)
 
 
 def cluster_size(

@@ -248,10 +248,10 @@ def test_pressure_is_the_virial_of_pairs_and_bonds():
 
 def test_lost_neighbours_a_small_box_and_a_nan_are_never_silent():
     position, box, *_ = gas("3D")
-    each = partial(md.coordination, cutoff=1.5, per_particle=True, max_neighbors=4)
+    each = partial(md.cluster_size, cutoff=1.5, max_neighbors=4)
     with pytest.raises(ValueError, match="Raise max_neighbors"):
         each(state_of(position, box))
-    assert np.isnan(measure(each, position, box)).all()
+    assert np.isnan(measure(each, position, box))
     with pytest.raises(ValueError, match="half of the box"):
         md.radial_distribution(state_of(position, box), [1.9], 0.1)
     count = jax.jit(lambda x, box: md.coordination(SimpleNamespace(position=x, box=box), 1.5))

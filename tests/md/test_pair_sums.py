@@ -1,5 +1,6 @@
 """The observables that a kernel sums, against the same sums over every pair."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -45,8 +46,10 @@ def test_g_of_r_and_its_gradient_are_sums_of_gaussians(monkeypatch, way):
 
 
 def test_bonds_are_the_same_from_the_kernel_and_from_the_table_of_neighbours():
+    measures = md.coordination, md.bond_length, partial(md.bond_order, symmetry=3)
+
     def both(x, cutoff):
-        return jnp.stack([md.coordination(state(x), cutoff), md.bond_length(state(x), cutoff)])
+        return jnp.stack([measure(state(x), cutoff=cutoff) for measure in measures])
 
     traced = jax.jit(lambda x, c: (both(x, c), jax.jacrev(both)(x, c).sum(0)))
     fixed = lambda x: both(x, 1.2)
