@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
+from jax.extend.core import jaxprs_in_params
 
 from bptt_fit.errors import InputError
 from bptt_fit.types import PyTree
@@ -74,3 +75,14 @@ def _group_limits() -> Iterator[int]:
 
 def _shown(size: int) -> str:
     return f"{size / 1e9:,.1f} GB"
+
+
+def largest_array(jaxpr: Any) -> int:
+    """The most entries that XLA's own code computes in one operation."""
+    sizes = [1]
+    for equation in jaxpr.eqns:
+        if inner := list(jaxprs_in_params(equation.params)):
+            sizes += map(largest_array, inner)
+        elif equation.primitive.name not in ("pair_kernel", "transpose", "broadcast_in_dim"):
+            sizes += [getattr(x.aval, "size", 0) for x in equation.outvars]
+    return max(sizes)

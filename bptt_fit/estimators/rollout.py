@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 
-from bptt_fit import trees
+from bptt_fit import memory, trees
 from bptt_fit.types import Dynamics, Flags, Params, PyTree, State
 
 NON_FINITE_STATE = (
@@ -15,7 +15,7 @@ NON_FINITE_STATE = (
     "overlaps, or bound the parameters to where the simulation is stable."
 )
 
-_OBSERVED_AT_ONCE = 2**15  # numbers in a replica's states
+_OBSERVED_AT_ONCE = 2**18  # entries in the largest array of a replica's observations
 
 
 @runtime_checkable
@@ -62,10 +62,13 @@ def _sum_over_trajectory(
     step: ManySteps, observe: Callable[..., jax.Array], params: Params, state: State, steps: int
 ) -> tuple[State, jax.Array]:
     states = step.trajectory(params, state, steps)
-    most = max(1, _OBSERVED_AT_ONCE // sum(leaf.size for leaf in jax.tree.leaves(state)))
-    batch = max(size for size in range(1, min(most, steps) + 1) if steps % size == 0)
     one = jax.checkpoint(partial(observe, params), prevent_cse=False)
-    values = jax.lax.map(one, states, batch_size=batch)
+    most = _OBSERVED_AT_ONCE // memory.largest_array(jax.make_jaxpr(one)(state).jaxpr)
+    if most >= steps:
+        values = jax.vmap(one)(states)
+    else:
+        batch = max(size for size in range(1, max(most, 1) + 1) if steps % size == 0)
+        values = jax.lax.map(one, states, batch_size=batch)
     return jax.tree.map(lambda x: x[-1], states), values.sum(0)
 
 

@@ -10,7 +10,6 @@ from bptt_fit import memory
 
 # XLA may fuse any other operation with its neighbours, and never store its result.
 _STORED = {"scan", "while", "sort", "pair_kernel"}
-_MOVED = {"pair_kernel", "transpose", "broadcast_in_dim"}
 
 
 def least(traced: Any) -> int:
@@ -25,21 +24,6 @@ def planned(compiled: Any) -> int:
     sizes = compiled.memory_analysis()
     given = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return int(given + sizes.temp_size_in_bytes)
-
-
-def largest_array(traced: Any) -> int:
-    """The most entries of any array that XLA's own code computes in one operation."""
-    return _largest_computed(traced.jaxpr.jaxpr)
-
-
-def _largest_computed(jaxpr: core.Jaxpr) -> int:
-    sizes = [0]
-    for equation in jaxpr.eqns:
-        if inner := list(core.jaxprs_in_params(equation.params)):
-            sizes += map(_largest_computed, inner)
-        elif equation.primitive.name not in _MOVED:
-            sizes += [x.aval.size for x in equation.outvars if isinstance(x.aval, ShapedArray)]
-    return max(sizes)
 
 
 def _largest_stored(jaxpr: core.Jaxpr) -> int:

@@ -110,7 +110,7 @@ class Program:
         if self._platform != "cpu":
             return compiling.REPEATABLE if self._platform == "gpu" else {}
         # With the fused kernel, XLA's own code is a small share of the time.
-        if (self._brief or is_fused) and footprint.largest_array(traced) <= _SMALL_ARRAY:
+        if (self._brief or is_fused) and memory.largest_array(traced.jaxpr.jaxpr) <= _SMALL_ARRAY:
             return compiling.light_build()
         return compiling.QUICK_BUILD if self._brief else {}
 

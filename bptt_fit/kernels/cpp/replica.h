@@ -289,7 +289,10 @@ class Replica {
     }
   }
   void pack(const real* wide, real* tight, int columns, size_t begin, size_t end) const {
-    copy(wide, shape_.width, tight, columns, columns, begin, end);
+    // One more number makes whole blocks, and the next row then overwrites it.
+    const size_t last = columns % kBlock == kBlock - 1 && end > begin ? end - 1 : begin;
+    copy(wide, shape_.width, tight, columns, columns + 1, begin, last);
+    copy(wide, shape_.width, tight, columns, columns, last, end);
   }
   void unpack(const real* tight, int columns, real* wide, size_t begin, size_t end) const {
     copy(tight, columns, wide, shape_.width, columns, begin, end);
