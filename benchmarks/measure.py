@@ -38,6 +38,14 @@ def medians(functions, rounds):
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
+def ratio(function, other, least_seconds=1.5):
+    """The median ratio of their times, over quick turns, in which the machine drifts little."""
+    ratios, start = [], time.perf_counter()
+    while len(ratios) < 5 or time.perf_counter() - start < least_seconds:
+        ratios.append(seconds(function) / seconds(other))
+    return statistics.median(ratios)
+
+
 def peak_megabytes(compiled, *args):
     """What one call adds to the process's resident memory, or XLA's own buffers if that is more."""
 

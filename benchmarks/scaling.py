@@ -3,6 +3,8 @@
 import argparse
 import os
 from functools import partial
+from itertools import cycle
+from pathlib import Path
 
 import measure
 
@@ -64,9 +66,52 @@ def cores(options):
     print(measure.table(["system", "replicas", "1 thread", f"{count} threads", "gain"], rows))
 
 
+def gallery(options):
+    """Each design whose windows are truncated, on one core and on all."""
+    import jax
+
+    from bptt_fit.execution import Program
+    from bptt_fit.runs.definition.experiment import simulation_of
+    from bptt_fit.runs.definition.scripts import find
+    from bptt_fit.runs.loop.iteration import start
+
+    every = sorted(os.sched_getaffinity(0))
+
+    def on(cores, program, *args):
+        chosen = next(cores)
+        for thread in Path("/proc/self/task").iterdir():
+            os.sched_setaffinity(int(thread.name), chosen)
+        return program(*args)
+
+    def gain(*call):
+        # The cores differ in speed from moment to moment, so each takes its turn alone.
+        alone = partial(on, cycle([core] for core in every), *call)
+        return f"{measure.ratio(alone, partial(on, cycle([every]), *call), 4):.2f}×"
+
+    def row(name):
+        experiment = find(name)()
+        simulation, params = simulation_of(experiment).run, start(experiment, 0).params
+        dynamics, keys = (
+            simulation.dynamics,
+            jax.random.split(jax.random.key(0), experiment.replicas),
+        )
+        fresh = jax.vmap(dynamics.init, (0, None))(keys, params)
+        burn_in = Program(
+            jax.vmap(lambda state: dynamics.advance(params, state, simulation.burn_in))
+        )
+        windows = simulation.replace(burn_in=0, steps_per_window=96)
+        gradient = Program(lambda params, states: windows(params, states, None)[0].grad)
+        gradient(params, states := burn_in(fresh))
+        return [name, gain(burn_in, fresh), gain(gradient, params, states)]
+
+    rows = [row(name) for name in ("curvature", "shape", "shell", "swimmers")]
+    print(f"{len(every)} cores against one, with windows of 96 steps:\n")
+    print(measure.table(["design", "burn-in", "windows"], rows))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["particles", "cores"])
+    parser.add_argument("what", choices=["particles", "cores", "gallery"])
     parser.add_argument("--particles", type=int, nargs="+", default=[1000, 10_000, 100_000])
     systems = "lennard_jones", "melt", "water", "metal"
     parser.add_argument("--system", choices=systems, default=systems[0], help="for `particles`")
@@ -76,7 +121,7 @@ def main():
     if options.what == "particles":
         measure.use_cores(1)
     print(f"{measure.machine()}.\n")
-    {"particles": particles, "cores": cores}[options.what](options)
+    {"particles": particles, "cores": cores, "gallery": gallery}[options.what](options)
 
 
 if __name__ == "__main__":

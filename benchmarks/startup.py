@@ -1,6 +1,9 @@
-"""The curvature command's wall time, with empty caches and then with warm ones."""
+"""The whole `bptt-fit run curvature` beside the first release's: cold, warm, and edited."""
 
+import argparse
+import compileall
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -9,37 +12,59 @@ from pathlib import Path
 
 import measure
 
+ROOT, RELEASE = Path(__file__).resolve().parents[1], "658ad70"
+# What each version's `bptt-fit` does.
+COMMAND = "import sys; from bptt_fit import cli; sys.exit(getattr(cli, 'command', cli.main)())"
 
-def run(folder, seed):
-    """The seconds until the first iteration is saved, those in all, and the C++ files compiled."""
-    out, kernels = folder / f"seed{seed}.h5", folder / "cache" / "kernels"
-    command = [Path(sys.executable).with_name("bptt-fit"), "run", "curvature"]
-    command += ["--seed", str(seed), "--out", out]
-    environment = {**os.environ, "BPTT_FIT_CACHE": str(folder / "cache")}
-    known, start, first = len(list(kernels.glob("*.so"))), time.perf_counter(), None
-    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            if first is None and out.exists() and iterations(out):
-                first = time.perf_counter() - start
-            time.sleep(0.1)
-    if process.returncode:
-        raise SystemExit(process.returncode)
-    total = time.perf_counter() - start
-    return f"{first:.1f}", f"{total:.1f}", len(list(kernels.glob("*.so"))) - known
+RUNS = {
+    # an edit to the script, and the settings
+    "empty caches": (("", ""), []),
+    "a second run": (("", ""), []),
+    "another number in the energy": (("depth = 12 *", "depth = 12.5 *"), []),
+    "another radius": (("", ""), ["--set", "radius=2.8"]),
+}
 
 
-def iterations(path):
-    import bptt_fit as bf
+def checked_out(folder, commit):
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
+    folder.mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    compileall.compile_dir(folder / "bptt_fit", quiet=1)  # as an installation would
+    return folder
 
-    return bf.load(path).iterations
+
+def seconds(source, folder, edit, settings):
+    script = (source / "experiments" / "curvature.py").read_text()
+    assert edit[0] in script
+    (folder / "curvature.py").write_text(script.replace(*edit))
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-c", COMMAND, "run", "curvature.py", *settings]
+        environment = os.environ | {"PYTHONPATH": str(source), "BPTT_FIT_CACHE": str(folder)}
+        start = time.perf_counter()
+        options = {"cwd": folder, "env": environment, "capture_output": True}
+        subprocess.run([*command, "--out", f"{out}/run.h5"], check=True, **options)
+        return time.perf_counter() - start
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder:
-        rows = [[name, *run(Path(folder), seed)] for seed, name in enumerate(["empty", "warm"])]
+    parser = argparse.ArgumentParser(description=f"{__doc__} It times the last commit.")
+    parser.add_argument("--rounds", type=int, default=1)
+    rounds, times = parser.parse_args().rounds, {name: ([], []) for name in RUNS}
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = [checked_out(Path(scratch, commit), commit) for commit in (RELEASE, "HEAD")]
+        for _ in range(rounds):
+            caches = [Path(tempfile.mkdtemp(dir=scratch)) for _ in sources]
+            for name, change in RUNS.items():
+                for source, cache, found in zip(sources, caches, times[name], strict=True):
+                    found.append(seconds(source, cache, *change))
+    medians = {name: [*map(statistics.median, both)] for name, both in times.items()}
+    warm = medians["a second run"][1]
+    rows = [
+        [name, f"{old:.1f}", f"{new:.1f}", f"{old / new:.2f}×", f"{new / warm:.2f}×"]
+        for name, (old, new) in medians.items()
+    ]
     print(f"{measure.machine()}.\n")
-    header = ["caches", "first iteration done, s", "whole command, s", "C++ files compiled"]
-    print(measure.table(header, rows))
+    print(measure.table(["", "the release, s", "now, s", "gain", "of a second run"], rows))
 
 
 if __name__ == "__main__":
