@@ -46,7 +46,7 @@ def _starting_rows(run: Integration) -> Columns:
     )
 
 
-def _kicked(rows: Columns, name: Rows, kick: jax.Array) -> Columns:
+def _kicked(rows: Columns, name: Rows, kick: Any) -> Columns:
     """A stage hands on its kick apart from its rows, since adding it would take launches."""
     return added(rows, _split((name,), [kick]))
 
@@ -54,20 +54,22 @@ def _kicked(rows: Columns, name: Rows, kick: jax.Array) -> Columns:
 def _run(run: Integration, record: bool) -> tuple[Arrays, Arrays]:
     routines = RunRoutines.of(run, jax.tree.map(lambda _: False, run), Task.FORCE)
     inputs, start, size = routines.inputs(run), _starting_rows(run), run.momenta.shape[1]
+    no_kick = list(jnp.zeros_like(run.momenta.T))
 
     # The move comes first, so that no row is needed after it has been overwritten.
     def one_stage(carry: Any, given: Any) -> Any:
         last, stage = (Stage(run, routines, inputs["fixed"], *x) for x in given)
         rows, _ = last.move(start | _kicked(carry[0], Rows.MOMENTA, carry[1]))
-        pushed, _ = stage.interact(rows | _split(_STATE[1:], [jnp.zeros_like(carry[1])]))
-        kick = _stacked(pushed, _STATE[1:], size)[0]
-        state = lambda share: _stacked(_kicked(rows, Rows.MOMENTA, share * kick), _STATE, size)
+        pushed, _ = stage.interact(rows | _split(_STATE[1:], [no_kick]))
+        kick = [pushed[Rows.MOMENTA, k] for k in range(size)]
+        kicked = lambda share: _kicked(rows, Rows.MOMENTA, [share * x for x in kick])
+        state = lambda share: _stacked(kicked(share), _STATE, size)
         kept = [state(stage.counters.closing)] * run.every_step, [state(1)] * record
         return ({key: rows[key] for key in carry[0]}, kick), kept
 
     stages = inputs["varying"], Counters.of(run)
     earlier = jax.tree.map(lambda x: jnp.roll(x, 1, 0), stages)  # the last stage has no move
-    first = {key: x for key, x in start.items() if key[1] < size}, jnp.zeros_like(run.momenta.T)
+    first = {key: x for key, x in start.items() if key[1] < size}, no_kick
     (end, kick), kept = lax.scan(one_stage, first, (earlier, stages))
     last = _stacked(_kicked(end, Rows.MOMENTA, kick), _STATE, size)
     last, (path, tape) = jax.tree.map(lambda x: x.mT, (last, kept))
