@@ -1,8 +1,8 @@
 """Move one replica forward in time, and check it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,13 @@ NON_FINITE_STATE = (
 _OBSERVED_AT_ONCE = 2**18  # entries in the largest array of a replica's observations
 
 
-@runtime_checkable
-class ManySteps(Protocol):
+class ManySteps(ABC):
     """A `Dynamics.step` that can also take many steps at once, and keep each state.
 
     It is part of the step, so that a system whose step has been replaced does not keep it.
     """
 
+    @abstractmethod
     def trajectory(self, params: Params, state: State, steps: int) -> State:
         """The state after each of `steps` steps, on a leading axis."""
 

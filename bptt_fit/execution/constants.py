@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import func, stablehlo
 
 from bptt_fit.kernels.graph import is_plain_number
 
-ROOM = 2**15
+ROOM = 32_771  # a length that nothing else has, by which the argument is found
 _LARGEST_ARRAY = 2**12
 
 # The regions of any other operation, such as a sort's comparison, cannot see a function's inputs.
@@ -19,11 +19,12 @@ _CONTROL_FLOW = ("stablehlo.while", "stablehlo.case", "stablehlo.if")
 
 
 def move_to_argument(module: ir.Module, dtype: Any) -> np.ndarray:
-    """Has the program read its constants from its first argument, `[ROOM]`, and returns that."""
+    """Has the program read its constants from its argument `[ROOM]`, and returns its value."""
     with module.context, ir.Location.unknown():
         mover = _Mover(module, dtype)
         body = mover.symbols["main"].regions[0].blocks[0]
-        mover.rewrite(body, body.arguments[0])
+        # JAX puts arguments of its own first, such as a token for an ordered print.
+        mover.rewrite(body, next(x for x in body.arguments if f"<{ROOM}xf" in str(x.type)))
         passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
     return mover.values
 

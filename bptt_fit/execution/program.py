@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -50,6 +50,7 @@ class Program:
         program.__name__ = getattr(getattr(function, "func", function), "__name__", "program")
         self._plain, self._jitted = jax.jit(function), jax.jit(program, keep_unused=True)
         self._devices, self._brief = devices, brief
+        self._building: Callable[[], Any] = loading.in_background
         self._lowerings: dict[int, _Lowered] = {}
         self._executables: dict[Any, Callable[..., Any]] = {}
 
@@ -80,7 +81,8 @@ class Program:
                 loading.wait_for(lowered.routines)
                 self._executables[key] = partial(lowered.compiled, lowered.numbers)
             except UnsupportedError:
-                jax.clear_caches()  # the next lowering knows of the failure, and falls back
+                self._building = lambda: nullcontext({})  # so that lowering can fall back
+                jax.clear_caches()
         return self._executables[key]
 
     @property
@@ -95,7 +97,7 @@ class Program:
 
     def _lowered(self, *args: Any) -> _Lowered:
         traced = self.trace(*args)
-        with _uncollected(), loading.in_background() as routines:
+        with _uncollected(), self._building() as routines:
             stage = traced.lower()
         # JAX keeps its modules, and one must not lose its constants twice.
         if id(module := stage.compiler_ir()) not in self._lowerings:

@@ -40,15 +40,15 @@ def load(sources: Sequence[str], dtype: Any) -> tuple[str, list[int]]:
             runtime = start_runtime(dtype).result()
             jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(runtime.bptt_execute), "cpu")
             _runtimes[target] = runtime
-    pending = _deferred.get()
-    wait_for({name: x for name, x in builds.items() if pending is None or x[1].done()})
-    if pending is not None:
+    if (pending := _deferred.get()) is None:
+        wait_for(builds)
+    else:
         pending |= builds
     return target, names
 
 
 def wait_for(routines: Pending) -> None:
-    """Makes them callable, or raises `UnsupportedError`, as a later `load` then does at once."""
+    """Makes them callable, or raises `UnsupportedError`."""
     for name, (target, build) in routines.items():
         if name not in _routines:
             _runtimes[target].bptt_register(ctypes.c_int64(name), build.result().bptt_routine)
@@ -95,6 +95,7 @@ def _prefix(dtype: Any) -> str:
 def _build(source: str) -> Future[ctypes.CDLL]:
     key = (source, *compiler.compiler_command())
     with _lock:
-        if key not in _builds:
+        # One that failed is tried again, since Ctrl-C in a notebook also reaches the compiler.
+        if key not in _builds or (_builds[key].done() and _builds[key].exception()):
             _builds[key] = _builders.submit(compiler.library, source)
         return _builds[key]

@@ -79,8 +79,10 @@ def _sum(
     attributes: jax.Array,
     pairs: kernels.Pairs,
 ) -> tuple[jax.Array, jax.Array]:
-    dimension, dtype = cell.dimension, position.dtype
-    numbers, attributes = jax.tree.map(lambda x: jnp.asarray(x, dtype), (numbers, attributes))
+    dimension, dtype = cell.dimension, jnp.promote_types(position.dtype, jnp.float32)
+    numbers, position, cell, attributes = jax.tree.map(
+        lambda x: jnp.asarray(x, dtype), (numbers, position, cell, attributes)
+    )
 
     by_particle = what.gives is Gives.FORCES
     # A force has a column for each coordinate, so the rows are made as wide as the sums.

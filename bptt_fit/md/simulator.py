@@ -13,6 +13,7 @@ from jax import lax
 from bptt_fit import kernels
 from bptt_fit.cell import Cell
 from bptt_fit.checks import MAX_STEPS, check_count
+from bptt_fit.estimators.rollout import ManySteps
 from bptt_fit.kernels.neighbors import largest_of_replicas
 from bptt_fit.md import (
     arguments,
@@ -63,7 +64,7 @@ class Numbers(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Simulator(Composed):
+class Simulator(Composed, ManySteps):
     """The checked arguments of a call such as `md.langevin`."""
 
     integrator: moves.Integrator

@@ -30,7 +30,7 @@ def matches(folder, pooled=True, **settings):
     assert not run["rejected"].any() and (run["params/push"][0] != run.params["push"]).any()
     fluid.assert_alike(run, train("one.h5"))
 
-    assert ("devices = 4 : i64" in "".join(programs)) == (backend == "fused")
+    assert ("devices = dense<4>" in "".join(programs)) == (backend == "fused")
     copies = 2 if settings.get("estimator") == "evolution" else 1
     batches = {shape[0] for text in programs for shape in hlo.kernel_shapes(text)}
     # Each device takes relative entropy's two reference frames, as many as its replicas.

@@ -44,3 +44,13 @@ def test_numbers_that_find_no_room_stay_in_the_code():
     rows = np.random.default_rng(0).normal(size=(constants.ROOM // 4000 + 2, 4000)).astype("f4")
     found = Program(lambda x: sum(x * row for row in rows))(np.float32(2))
     np.testing.assert_allclose(found, 2 * rows.sum(0), atol=1e-4)
+
+
+def test_an_ordered_print_keeps_its_place(capsys):
+    def function(x):
+        jax.debug.print("{}", x * 2.5, ordered=True)
+        return x * 3.5
+
+    assert Program(function)(np.float32(2)) == 7
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "5.0\n"
