@@ -239,7 +239,7 @@ class Translator:
     def _uniform(self, x: Array, aval: Any) -> Uniform:
         if isinstance(x, Uniform):
             return x
-        numbers = np.array([value.factor for value in x.flat]).astype(aval.dtype)
+        numbers = np.array([value.factor for value in self._lanes(x).flat]).astype(aval.dtype)
         return self.uniforms.literal(numbers.reshape(x.shape), aval)
 
     def _lanes(self, x: Array) -> Lanes:
@@ -260,7 +260,7 @@ class Translator:
         table = self._uniform(x, aval)
 
         def read(start: Value, offset: int) -> Value:
-            if start.is_constant and not isinstance(x, Uniform | Picked):
+            if start.is_constant and not isinstance(x, Uniform):
                 element: Value = x.flat[int(start.factor) + offset]
                 return element
             return self._read(table, start, offset)
