@@ -32,6 +32,14 @@ def pytest_runtest_setup(item):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(plain)
 
 
+@pytest.fixture(autouse=True)
+def same_compilation_cache():
+    """Some tests choose their own, and a later test's fit would take that for the user's choice."""
+    before = jax.config.jax_compilation_cache_dir
+    yield
+    jax.config.update("jax_compilation_cache_dir", before)
+
+
 @pytest.fixture
 def x64():
     """Enable float64 for one test."""

@@ -103,12 +103,9 @@ def test_a_fit_uses_the_cache_and_leaves_jax_as_it_was():
 
 def test_a_users_own_cache_wins(tmp_path):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path / "mine"))
-    try:
-        with cache.compiled_code_kept():
-            assert jax.config.jax_compilation_cache_dir == str(tmp_path / "mine")
+    with cache.compiled_code_kept():
         assert jax.config.jax_compilation_cache_dir == str(tmp_path / "mine")
-    finally:
-        jax.config.update("jax_compilation_cache_dir", None)
+    assert jax.config.jax_compilation_cache_dir == str(tmp_path / "mine")
 
 
 @pytest.mark.extended
