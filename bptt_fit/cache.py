@@ -22,6 +22,13 @@ def cache_root() -> Path:
     return Path(root).expanduser().absolute()
 
 
+def made_writable(folder: Path) -> bool:
+    """Makes the folder if it can, and says whether it can be written."""
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
+
+
 def keep_compiled_code() -> bool:
     """Turn JAX's persistent cache on, unless the user has set it up or it cannot be written.
 
@@ -31,13 +38,10 @@ def keep_compiled_code() -> bool:
     from jax.experimental.compilation_cache import compilation_cache
 
     folder = cache_root() / "xla"
-    if jax.config.values[_FOLDER] is None:
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            jax.config.update(_FOLDER, str(folder))
-            jax.config.update(_LEAST_TIME, 0)  # a fit has dozens of small programs
-            compilation_cache.reset_cache()  # JAX remembers the folder that it had, or none
+    if jax.config.values[_FOLDER] is None and made_writable(folder):
+        jax.config.update(_FOLDER, str(folder))
+        jax.config.update(_LEAST_TIME, 0)  # a fit has dozens of small programs
+        compilation_cache.reset_cache()  # JAX remembers the folder that it had, or none
     if jax.config.values[_FOLDER] != str(folder):
         return False
     _remove_damaged(folder)

@@ -2,15 +2,13 @@
 
 import argparse
 import inspect
-import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from bptt_fit.cache import cache_root
+from bptt_fit.cache import cache_root, made_writable
 from bptt_fit.cli import devices
 from bptt_fit.errors import InputError
 
@@ -135,10 +133,9 @@ def _start_building() -> None:
 
     from bptt_fit.kernels import can_compile, loading
 
-    with suppress(OSError):  # without a cache it would be built in vain at every start
-        cache_root().mkdir(parents=True, exist_ok=True)
-        if os.access(cache_root(), os.W_OK) and can_compile():
-            loading.start_runtime(np.dtype(np.float32))
+    # Without a cache it would be built in vain at every start.
+    if made_writable(cache_root() / "kernels") and can_compile():
+        loading.start_runtime(np.dtype(np.float32))
 
 
 def _run(arguments: argparse.Namespace, experiment: Any, given: dict[str, Any]) -> None:
