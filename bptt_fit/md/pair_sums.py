@@ -14,7 +14,14 @@ from bptt_fit.cell import Cell
 from bptt_fit.checks import check_count
 from bptt_fit.kernels import Exclusions, Gives
 from bptt_fit.md import arguments
-from bptt_fit.md.neighborhood import Neighborhood, bond_weight, bonded, fade_width, geometry
+from bptt_fit.md.neighborhood import (
+    Neighborhood,
+    bond_weight,
+    bonded,
+    fade_width,
+    geometry,
+    misses_images,
+)
 from bptt_fit.md.terms.base import length
 from bptt_fit.trees import is_traced
 from bptt_fit.types import State
@@ -111,8 +118,8 @@ def _sum(
     )
     total, overflowed = (kernels.forces if by_particle else kernels.energy)(plan)
     total = total[..., : what.shape[-1]]
-    misses_images = 2 * pairs.cutoff > cell.width * (1 + 1e-6)
-    return total * jnp.where(misses_images, jnp.nan, 1).astype(dtype), overflowed
+    sound = jnp.where(misses_images(pairs.cutoff, cell), jnp.nan, 1).astype(dtype)
+    return total * sound, overflowed
 
 
 def over_bonds(
