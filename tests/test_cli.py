@@ -169,7 +169,8 @@ def test_a_stopped_command_goes_on_exactly(kill, status, cache):
         said = process.stderr.read()
     assert process.returncode == (-9 if kill == signal.SIGKILL else 128 + kill), said
     assert "Traceback" not in said
-    assert "warning" not in said
+    # How far the fit gets is a matter of timing, and with it whether a verdict warns.
+    assert "warning" not in said.replace("warning: At iteration", "")
     assert kill == signal.SIGKILL or "iterations are saved in" in said
     assert Path(cache, "xla").is_dir() == (cache == "cache")
     stopped = bf.load("a.h5")
