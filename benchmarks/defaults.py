@@ -1,23 +1,18 @@
 """How far the gallery's results depend on each default: one choice is changed at a time.
 
-Every fit gets the same iterations, and is judged by its script's own check. Results are kept in
-`--out`, so a study that is cut short goes on.
+Every fit gets the same iterations, and is judged by its script's own check. A result in
+brackets fails it.
 """
 
-import argparse
 import functools
-import json
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import measure
 import optax
 
 import bptt_fit as bf
-from bptt_fit.cache import keep_compiled_code
 from bptt_fit.compiling import QUICK_BUILD
 from bptt_fit.estimators.rollout import advance
 from bptt_fit.pipeline import clipping
@@ -55,6 +50,8 @@ OF_TRUNCATION = {
     "2 replicas": {"replicas": 2},
 }
 CHOICES = {name: {"rule": name} for name in RULES} | OF_TRUNCATION
+CASES, CORES = tuple(DESIGNS), None
+HEADER = "design", "choice", "results"
 
 
 @functools.cache
@@ -87,7 +84,7 @@ def fits(design, seeds, rule="the defaults", medians=10.0, weights=None, stretch
         clipping="auto" if window else None,
         schedule=bf.TIME_WEIGHT_FN[weights or "constant"],
     )
-    for seed in range(seeds):
+    for seed in seeds:
         params, states = jax.tree.map(jnp.float32, built.params), None
         state, (*keys, last) = (
             rule.init(params),
@@ -107,28 +104,7 @@ def fits(design, seeds, rule="the defaults", medians=10.0, weights=None, stretch
             yield float("nan"), False
 
 
-def cell(out, design, choice, seeds):
-    if choice in OF_TRUNCATION and not DESIGNS[design][1]:
-        return ""
-    if not (kept := out / f"{design}, {choice}, {seeds} seeds.json").exists():
-        kept.write_text(json.dumps(list(fits(design, seeds, **CHOICES[choice]))))
-    results = json.loads(kept.read_text())
-    return ", ".join(f"{x:.3g}" if passed else f"({x:.3g})" for x, passed in results)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=DESIGNS, metavar="DESIGN")
-    parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--out", type=Path, default="runs/defaults")
-    args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    keep_compiled_code()
-    columns = [[cell(args.out, d, choice, args.seeds) for choice in CHOICES] for d in args.designs]
-    print(f"{measure.machine()}. A result in brackets fails its check.\n")
-    header = ["choice", *(f"{design}: {DESIGNS[design][0]}" for design in args.designs)]
-    print(measure.table(header, zip(CHOICES, *columns, strict=True)))
-
-
-if __name__ == "__main__":
-    main()
+def rows(case, seeds):
+    for choice in CHOICES if DESIGNS[case][1] else RULES:
+        results = fits(case, seeds, **CHOICES[choice])
+        yield case, choice, ", ".join(f"{x:.3g}" if ok else f"({x:.3g})" for x, ok in results)

@@ -1,12 +1,9 @@
 """`design` beside CMA-ES on the same sharp goal, at equal CPU time.
 
 CMA-ES gets as much time as the design took, start-up included, and runs the same compiled
-simulation. Each result is the goal on fresh seeds. Results are kept in `--out`, so a command that
-is cut short goes on.
+simulation. Each result is the goal on fresh seeds.
 """
 
-import argparse
-import json
 import time
 import warnings
 from dataclasses import dataclass, field, replace
@@ -15,13 +12,11 @@ from pathlib import Path
 
 import cmaes
 import jax
-import measure
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from problems import goals, literature
 
 import bptt_fit as bf
-from bptt_fit.cache import keep_compiled_code
+from benchmarks.problems import goals, literature
 from bptt_fit.designing.account import Account
 from bptt_fit.designing.checking import Sampler
 from bptt_fit.experiments import anneal, cluster, rings
@@ -39,8 +34,9 @@ PROBLEMS = {
     "cubes": literature.cubes,
     "foldamer": literature.foldamer,
 }
+CASES, CORES = tuple(PROBLEMS), 1
+HEADER = "problem", "parameters", "`design`", "in a fifth of its time", "CMA-ES"
 FRESH = {"cooling": 512}  # runs; 128 for the others
-MANY = 15  # parameters, from which the design's early point is measured too
 POPULATION, SIGMA = 32, 0.15  # of CMA-ES; its width is a share of each range
 
 
@@ -100,53 +96,19 @@ def searched(built, sample, seconds, seed):
     return params(np.clip(search.mean, 0, 1))
 
 
-def outcome(name, built, sample, seed, out, with_peer):
-    def fresh(params):
-        found = goals_at(sample, [params] * FRESH.get(name, 128), jax.random.key(10**6 + seed))
-        return f"{found.mean():.3f} ± {found.std(ddof=1) / len(found) ** 0.5:.3f}"
-
-    kept = out / f"{name}, {seed}.json"
-    row = json.loads(kept.read_text()) if kept.exists() else {}
-    if not row:
-        run, times = designed(built, kept.with_suffix(".h5"), seed)
-        row = {"design": fresh(run.params), "CPU s": round(times[-1])}
-        row |= {"start-up, s": round(times[0]), "iterations": run.iterations}
-        if len(unit_box(built)[0]) >= MANY:
-            early = np.searchsorted(times, times[0] + times[-1] / 5) - 1
-            row["design, in a fifth"] = fresh(run.read("metrics/best/params", int(early)))
-        kept.write_text(json.dumps(row))
-    if with_peer and "CMA-ES" not in row:
-        point = searched(built, sample, row["CPU s"], seed)
-        row |= {"CMA-ES": fresh(point), "its point": ravel_pytree(point)[0].tolist()}
-        kept.write_text(json.dumps(row))
-    return row
+def outcome(case, built, sample, seed):
+    """The goal that the design reached, that it had after a fifth of its time, and CMA-ES's."""
+    run, times = designed(built, Path(f"{seed}.h5"), seed)
+    early = np.searchsorted(times, times[0] + times[-1] / 5) - 1
+    points = run.params, run.read("metrics/best/params", int(early))
+    key, count = jax.random.key(10**6 + seed), FRESH.get(case, 128)
+    points += (searched(built, sample, times[-1], seed),)
+    return [goals_at(sample, [params] * count, key).mean() for params in points]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=PROBLEMS, metavar="NAME")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--peer-seeds", type=int, default=3)
-    parser.add_argument("--out", type=Path, default="runs/designs")
-    args = parser.parse_args()
-    measure.use_cores(1)
-    keep_compiled_code()
+def rows(case, seeds):
     warnings.simplefilter("ignore")
-    args.out.mkdir(parents=True, exist_ok=True)
-    columns = ["design", "CMA-ES", "design, in a fifth", "iterations", "CPU s", "start-up, s"]
-    rows = []
-    for name in args.problems:
-        built = PROBLEMS[name]()
-        sample = Sampler(built.step.problem, with_frames=False)
-        found = [
-            outcome(name, built, sample, seed, args.out, seed < args.peer_seeds)
-            for seed in range(args.seeds)
-        ]
-        cells = ("; ".join(str(row[x]) for row in found if x in row) for x in columns)
-        rows.append([name, len(unit_box(built)[0]), *cells])
-    print(f"{measure.machine()}.\n")
-    print(measure.table(["problem", "parameters", *columns], rows))
-
-
-if __name__ == "__main__":
-    main()
+    built = PROBLEMS[case]()
+    sample = Sampler(built.step.problem, with_frames=False)
+    found = np.array([outcome(case, built, sample, seed) for seed in seeds])
+    yield case, len(unit_box(built)[0]), *(f"{x.min():.2f} to {x.max():.2f}" for x in found.T)

@@ -1,23 +1,25 @@
 """A window's gradient, beside jax-md at its best: time, compile time and peak memory.
 
-Each system gets a fresh process and an empty kernel cache. Within it, every contender has the same
-energy, assembled state, steps and precision (float32); they take turns, and the medians count.
+Every contender has the same energy, assembled state, steps and precision (float32). They take
+turns, and the medians count. Times are for one replica and step.
 """
 
-import argparse
-import multiprocessing
-import os
 import sys
-import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-import measure
+import jax
+import jax.numpy as jnp
+import numpy as np
 
-NAMES = ("patchy", "sites", "morse", "lennard_jones", "ellipsoids", "spline", "mixture")
-NAMES += ("melt", "water", "metal")
+from benchmarks import measure, peer
+from benchmarks.models import MODELS
+from benchmarks.systems import SYSTEMS
+
+CASES, CORES = (*SYSTEMS, *MODELS), 1
+HEADER = "system", "ours, µs", "jax-md, µs", "gain", "gain on XLA", "compile, s", "memory, MB"
+ROUNDS = 3
 
 
 @dataclass
@@ -30,12 +32,7 @@ class Entry:
     """For one replica and step."""
 
 
-def compare(name, rounds, thorough):
-    import jax
-    import peer
-    from models import MODELS
-    from systems import SYSTEMS
-
+def rows(name, seeds, thorough=False):
     system = (SYSTEMS | MODELS)[name]()
     large = system.n > 1000
     steps, counts = (40, (1, 4)) if large else (100, (8, 32))
@@ -76,21 +73,25 @@ def compare(name, rounds, thorough):
     # A way that took twice as long as jax-md's best in the warm-up is not timed again.
     bar = 2 * min(entry.microseconds for entry in entries[2:])
     timed = [k for k, entry in enumerate(entries) if k < 2 or entry.microseconds < bar]
-    for k, median in zip(timed, measure.medians([calls[k] for k in timed], rounds), strict=True):
+    for k, median in zip(timed, measure.medians([calls[k] for k in timed], ROUNDS), strict=True):
         entries[k].microseconds = 1e6 * median / entries[k].replica_steps
     for entry in entries:
         print(f"{name}: {entry}", file=sys.stderr, flush=True)
     best = min(entries[2:], key=lambda entry: entry.microseconds)
     if calls[entries.index(best)]()[1].any():
-        best.name += " (its list overflowed, in its favour)"
-    return system.title, entries[0], entries[1], best
+        print(f"{name}: jax-md's list overflowed, in its favour", file=sys.stderr)
+    fused, xla = entries[:2]
+    yield (
+        system.title,
+        *(f"{entry.microseconds:,.0f}" for entry in (fused, best)),
+        f"**{best.microseconds / fused.microseconds:.0f}×**",
+        f"{best.microseconds / xla.microseconds:.1f}×",
+        f"{fused.compile_seconds:.0f} / {best.compile_seconds:.0f}",
+        f"{fused.megabytes:.0f} / {best.megabytes:.0f}",
+    )
 
 
 def check_forces(system, state):
-    import jax
-    import numpy as np
-    import peer
-
     def ours(position):
         params = system.schedule(system.params, 0.0) if system.schedule else system.params
         energy = system.interaction("auto").energy
@@ -112,9 +113,6 @@ def check_forces(system, state):
 
 def steps_within_skin(system, states, skin, steps):
     """The longest divisor of `steps` in which no particle moves by half of the skin."""
-    import jax
-    import jax.numpy as jnp
-
     step = jax.jit(jax.vmap(system.dynamics("auto").step, (None, 0)))
     moved, longest = states, 1
     for count in range(1, steps + 1):
@@ -124,41 +122,3 @@ def steps_within_skin(system, states, skin, steps):
             break
         longest = count if steps % count == 0 else longest
     return longest
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("systems", nargs="*", metavar="SYSTEM", help=f"of {', '.join(NAMES)}")
-    parser.add_argument("--cores", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--thorough", action="store_true", help="try more ways for jax-md")
-    options = parser.parse_args()
-    if unknown := set(options.systems) - set(NAMES):
-        parser.error(f"there is no system {unknown.pop()!r}")
-    measure.use_cores(options.cores)
-
-    rows = []
-    for name in options.systems or NAMES:
-        spawn = multiprocessing.get_context("spawn")
-        with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, spawn) as process:
-            os.environ["BPTT_FIT_CACHE"] = cache
-            title, *three = process.submit(compare, name, options.rounds, options.thorough).result()
-        auto, xla, best = three
-        rows.append(
-            [
-                title,
-                *(f"{entry.microseconds:,.1f}" for entry in three),
-                *(f"{best.microseconds / entry.microseconds:.1f}×" for entry in (auto, xla)),
-                " / ".join(f"{entry.compile_seconds:.0f}" for entry in three),
-                " / ".join(f"{entry.megabytes:.0f}" for entry in three),
-                best.name,
-            ]
-        )
-    header = ["system", "auto, µs", "xla, µs", "jax-md, µs", "auto's gain", "xla's gain"]
-    header += ["compile, s", "memory, MB", "jax-md's best way"]
-    print(f"{measure.machine()}. Times are for one replica and step.\n")
-    print(measure.table(header, rows))
-
-
-if __name__ == "__main__":
-    main()

@@ -4,33 +4,34 @@ The writer commits after every iteration and its parts hold a few rows, so that 
 spent in the store. Some kills are aimed at the final merge.
 """
 
-import argparse
 import collections
 import itertools
 import multiprocessing
 import os
 import random
 import signal
-import tempfile
 import threading
 import time
 import warnings
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from tqdm import tqdm
 
-RULES = ("adam", "kfac", "lbfgs")
+import bptt_fit as bf
+from bptt_fit.runs.saving import recorder
+from bptt_fit.store import writer
+
+CASES, CORES = ("adam", "kfac", "lbfgs"), None
+HEADER = "rule", "kills", "in a commit", "in the merge", "runs, all unharmed"
+KILLS = 333
 ITERATIONS = 24
 
 
 def experiment(rule="adam"):
-    import jax
-    import jax.numpy as jnp
-    import optax
-
-    import bptt_fit as bf
-
     def step(params, state):
         key, draw = jax.random.split(state["key"])
         x = (state["x"] + params["centre"]) / 2 + 0.1 * jax.random.normal(draw, (2,))
@@ -48,12 +49,6 @@ def experiment(rule="adam"):
 
 def write(rule, path, cache, pipe):
     """Train, and tell `pipe` when the store begins or ends a task, and how many rows it has."""
-    import jax
-
-    import bptt_fit as bf
-    from bptt_fit.runs.saving import recorder
-    from bptt_fit.store import writer
-
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     warnings.simplefilter("ignore", bf.GradientWarning)
@@ -98,8 +93,6 @@ def attempt(context, arguments, trigger=None, delay=0.0):
 
 def check(path, reference, committed):
     """The run opens, has every row that was committed, and equals the undisturbed one."""
-    import bptt_fit as bf
-
     if committed is None and not path.exists():
         return False
     run = bf.load(path)
@@ -119,10 +112,13 @@ def check(path, reference, committed):
     return finished
 
 
-def stress(rule, kills, folder, context, chance):
+def stress(rule, kills, folder, seed):
     """Counts of where the kills landed, and of the runs that were finished."""
-    import bptt_fit as bf
-
+    # Some versions of XLA log a false alarm for each program that they take from the cache.
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    # The server imports JAX and never runs it, so its forks are safe and start at once.
+    context, chance = multiprocessing.get_context("forkserver"), random.Random(seed)
+    context.set_forkserver_preload(["bptt_fit.runs.training", "bptt_fit.optim"])
     cache, tally = str(folder / "cache"), collections.Counter()
     _, events = attempt(context, (rule, folder / f"{rule}.h5", cache))
     reference = bf.load(folder / f"{rule}.h5")
@@ -151,23 +147,6 @@ def stress(rule, kills, folder, context, chance):
             return tally
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=1000)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    # Some versions of XLA log a false alarm for each program that they take from the cache.
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    # The server imports JAX and never runs it, so its forks are safe and start at once.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "bptt_fit.runs", "bptt_fit.optim"])
-    chance = random.Random(arguments.seed)
-    with tempfile.TemporaryDirectory() as folder:
-        for index, rule in enumerate(RULES):
-            kills = len(range(index, arguments.kills, len(RULES)))
-            print(rule, dict(stress(rule, kills, Path(folder), context, chance)), flush=True)
-    print("Every file opened, no committed iteration was lost, and every run came out the same.")
-
-
-if __name__ == "__main__":
-    main()
+def rows(case, seeds):
+    tally = stress(case, KILLS, Path.cwd(), seeds[0])
+    yield case, *(tally[name] for name in ("kills", "commit", "finish", "runs"))

@@ -1,27 +1,16 @@
-"""Time, memory and tables for the benchmarks. Nothing here imports JAX before it is used."""
+"""Time and memory."""
 
 import ctypes
-import os
 import platform
 import statistics
 import time
 from importlib.metadata import version
 from pathlib import Path
 
-_ARENA_MAX = -8
-
-
-def use_cores(count):
-    """Confine this process and its children. Call it before JAX starts its threads."""
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
-    # One malloc arena, or freed memory stays with its thread and hides the next call's use.
-    ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)
-    os.environ["MALLOC_ARENA_MAX"] = "1"
+import jax
 
 
 def seconds(function):
-    import jax
-
     start = time.perf_counter()
     jax.block_until_ready(function())
     return time.perf_counter() - start
@@ -61,17 +50,10 @@ def peak_megabytes(compiled, *args):
 
 
 def machine():
-    import jax
-
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    vectors = ", AVX-512" if any("avx512f" in line for line in lines) else ""
     return (
-        f"{(names or [platform.machine()])[0]}, {len(os.sched_getaffinity(0))} core(s), "
+        f"{(names or [platform.machine()])[0]}{vectors}, "
         f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, jax-md {version('jax-md')}"
     )
-
-
-def table(header, rows):
-    """Markdown."""
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)

@@ -5,17 +5,23 @@ goes down by its FIRE with a tight neighbour list, to the same force, and is dif
 implicitly by conjugate gradients. Backpropagating through FIRE would cost far more.
 """
 
-import argparse
 from functools import partial
 
-import measure
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax_md import minimize, partition, space
 
-CUTOFF, FRACTIONS = 1.2, {2: 0.92, 3: 0.72}
+from benchmarks import measure
+from bptt_fit import analysis, md
+
+CASES, CORES = ("2D", "3D"), 1
+HEADER = "packing", "start", "ours, ms", "jax-md, ms", "gain", "our memory, MB"
+N, CUTOFF, FRACTIONS = 1024, 1.2, {2: 0.92, 3: 0.72}
 
 
 def hertz(contact, r):
-    import jax.numpy as jnp
-
     overlap = jnp.maximum(1 - r / contact, 1e-100)
     return overlap * overlap * jnp.sqrt(overlap)
 
@@ -28,11 +34,6 @@ def loss(position, pairs, side):
 
 def peer(side, template, tolerance):
     """`(diameters, start) -> the minimum`, with implicit derivatives."""
-    import jax
-    import jax.numpy as jnp
-    from jax import lax
-    from jax_md import minimize, space
-
     displacement, shift = space.periodic(side)
 
     def energy(position, diameters, pairs):
@@ -61,13 +62,9 @@ def peer(side, template, tolerance):
     return minimum
 
 
-def compare(n, dimension, rounds):
-    import jax
-    import numpy as np
-    from jax_md import partition, space
-
-    from bptt_fit import analysis, md
-
+def rows(case, seeds):
+    jax.config.update("jax_enable_x64", True)
+    n, dimension = N, int(case[0])
     diameters = np.linspace(0.8, CUTOFF, n)
     volume = np.pi / (2 * dimension) * np.sum(diameters**dimension) / FRACTIONS[dimension]
     side = volume ** (1 / dimension)
@@ -87,32 +84,11 @@ def compare(n, dimension, rounds):
     found, expected = (program(diameters, packed) for program in programs)
     np.testing.assert_allclose(found, expected, atol=1e-6 * abs(expected).max())
 
-    rows = []
     changed = diameters * (1 + np.random.default_rng(1).normal(0, 1e-3, n)).clip(max=1)
-    cases = {"random": (diameters, start), "the last minimum": (changed, packed)}
-    for name, given in (cases | {"the minimum itself": (diameters, packed)}).items():
-        times = measure.medians([partial(program, *given) for program in programs], rounds)
+    cases = {"random": (diameters, start), "a nearby minimum": (changed, packed)}
+    for name, given in cases.items():
+        times = measure.medians([partial(program, *given) for program in programs], 3)
         shown = (f"{1e3 * time:,.0f}" for time in times)
         megabytes = measure.peak_megabytes(programs[0].lower(*given).compile(), *given)
         gain = f"{times[1] / times[0]:.1f}×"
-        rows.append([f"{dimension}D", name, *shown, gain, f"{megabytes:.1f}"])
-    return rows
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--particles", type=int, default=1024)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    measure.use_cores(1)
-    import jax
-
-    jax.config.update("jax_enable_x64", True)
-    rows = [row for d in (2, 3) for row in compare(options.particles, d, options.rounds)]
-    print(f"{measure.machine()}. {options.particles:,} particles.\n")
-    header = ["packing", "start", "bptt_fit, ms", "jax-md, ms", "gain", "bptt_fit, MB"]
-    print(measure.table(header, rows))
-
-
-if __name__ == "__main__":
-    main()
+        yield case, name, *shown, gain, f"{megabytes:.1f}"

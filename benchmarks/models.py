@@ -5,8 +5,8 @@ jax-md's energies are written by hand, with long arrays for each axis and no pai
 
 import jax.numpy as jnp
 import numpy as np
-from systems import System
 
+from benchmarks.systems import System
 from bptt_fit import md
 from bptt_fit.md import potentials
 

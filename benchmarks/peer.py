@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax_md import partition, rigid_body, simulate, space
-from systems import GAMMA, INERTIA, KT, loss
 
+from benchmarks.systems import GAMMA, INERTIA, KT, loss
 from bptt_fit.md.rotation import frame
 
 warnings.filterwarnings("ignore", "Explicitly requested dtype.*float64", UserWarning)

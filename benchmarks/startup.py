@@ -1,17 +1,15 @@
-"""The whole `bptt-fit run curvature` beside the first release's: cold, warm, and edited."""
+"""The whole `bptt-fit run curvature` of the last commit, beside the first release's."""
 
-import argparse
 import compileall
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import measure
-
+CASES, CORES = ("all",), 2
+HEADER = "run", "the first release, s", "now, s", "gain"
 ROOT, RELEASE = Path(__file__).resolve().parents[1], "658ad70"
 # What each version's `bptt-fit` does.
 COMMAND = "import sys; from bptt_fit import cli; sys.exit(getattr(cli, 'command', cli.main)())"
@@ -46,26 +44,10 @@ def seconds(source, folder, edit, settings):
         return time.perf_counter() - start
 
 
-def main():
-    parser = argparse.ArgumentParser(description=f"{__doc__} It times the last commit.")
-    parser.add_argument("--rounds", type=int, default=1)
-    rounds, times = parser.parse_args().rounds, {name: ([], []) for name in RUNS}
+def rows(case, seeds):
     with tempfile.TemporaryDirectory() as scratch:
         sources = [checked_out(Path(scratch, commit), commit) for commit in (RELEASE, "HEAD")]
-        for _ in range(rounds):
-            caches = [Path(tempfile.mkdtemp(dir=scratch)) for _ in sources]
-            for name, change in RUNS.items():
-                for source, cache, found in zip(sources, caches, times[name], strict=True):
-                    found.append(seconds(source, cache, *change))
-    medians = {name: [*map(statistics.median, both)] for name, both in times.items()}
-    warm = medians["a second run"][1]
-    rows = [
-        [name, f"{old:.1f}", f"{new:.1f}", f"{old / new:.2f}×", f"{new / warm:.2f}×"]
-        for name, (old, new) in medians.items()
-    ]
-    print(f"{measure.machine()}.\n")
-    print(measure.table(["", "the release, s", "now, s", "gain", "of a second run"], rows))
-
-
-if __name__ == "__main__":
-    main()
+        sides = [(source, Path(tempfile.mkdtemp(dir=scratch))) for source in sources]
+        for name, change in RUNS.items():
+            old, new = (seconds(*side, *change) for side in sides)
+            yield name, f"{old:.1f}", f"{new:.1f}", f"{old / new:.1f}×"

@@ -2,15 +2,12 @@
 
 import itertools
 import resource
-import tempfile
 import time
 import warnings
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
-import measure
 import numpy as np
 import optax
 
@@ -18,6 +15,8 @@ import bptt_fit as bf
 from bptt_fit.experiments import curvature
 from bptt_fit.runs.saving.recorder import Recorder
 
+CASES, CORES = ("long", "curvature", "large"), 2
+HEADER = "what", "figure"
 LONG = 101_000
 
 
@@ -47,42 +46,27 @@ def walk(size=16):
     return bf.Experiment(step, jnp.zeros(size), optimizer.init, init, replicas=8)
 
 
-def main():
+def rows(case, seeds):
     warnings.simplefilter("ignore", bf.GradientWarning)
     # Filled now, so that the log itself does not grow the memory.
     appends, finishes = np.ones((LONG, 3)), np.ones((1, 3))
-    Recorder.append, Recorder.finish = (
-        timed(Recorder.append, appends),
-        timed(Recorder.finish, finishes),
-    )
-    print(f"{measure.machine()}.\n")
-    with tempfile.TemporaryDirectory() as folder:
-        bf.train(walk, LONG, Path(folder, "long.h5"), quiet=True)
-        rows = [
-            [
-                f"{end:,}",
-                f"{(appends[end][1] - appends[end - 9000][1]) / 9:.2f}",
-                f"{appends[end][2] / 1e3:.0f}",
-            ]
-            for end in (10_000, 50_000, 100_000)
-        ]
-        print(measure.table(["iterations so far", "ms an iteration", "peak MB"], rows))
-
-        run = bf.train(curvature.experiment, out=Path(folder, "sheet.h5"), quiet=True)
+    Recorder.append = timed(Recorder.append, appends)
+    Recorder.finish = timed(Recorder.finish, finishes)
+    if case == "long":
+        bf.train(walk, LONG, "run.h5", quiet=True)
+        for end in (10_000, 100_000):
+            each, peak = (appends[end][1] - appends[end - 9000][1]) / 9, appends[end][2] / 1e3
+            yield f"trivial iteration {end:,}", f"{each:.2f} ms, with a peak of {peak:.0f} MB"
+    elif case == "curvature":
+        run = bf.train(curvature.experiment, out="run.h5", quiet=True)
         starts, ends, _ = appends[: run.iterations].T
-        spent, loop = np.sum(ends - starts), ends[-1] - starts[0]
-        print(f"\nCurvature: recording took {spent:.2f} s of the iterations' {loop:.1f} s.")
-
-        path = Path(folder, "large.h5")
-        bf.train(walk, 500, path, settings={"size": 15_000}, record=["gradients"], quiet=True)
-        start = time.perf_counter()
+        share = np.sum(ends - starts) / (ends[-1] - starts[0])
+        yield "recording, as a share of `curvature`'s iterations", f"{share:.1%}"
+    else:
+        sizes = {"settings": {"size": 15_000}, "record": ["gradients"]}
+        path, start = bf.train(walk, 500, "run.h5", quiet=True, **sizes).path, time.perf_counter()
         bf.load(path)["loss"]
-        read, merge = time.perf_counter() - start, finishes[-1][1] - finishes[-1][0]
-        size = path.stat().st_size / 1e9
-        print(
-            f"A run of {size:.1f} GB: the loss read in {read:.3f} s, the merge took {merge:.1f} s."
-        )
-
-
-if __name__ == "__main__":
-    main()
+        read, size = time.perf_counter() - start, path.stat().st_size / 1e9
+        yield f"reading the loss of a run of {size:.1f} GB", f"{read:.3f} s"
+        yield "merging its parts", f"{finishes[-1][1] - finishes[-1][0]:.1f} s"
+        path.unlink()

@@ -1,32 +1,28 @@
-"""The figures of docs/sweeps.md.
+"""Sweeps: 16 one-core fits on two cores, against one after another; and 1,000 tiny members."""
 
-python benchmarks/sweeps.py speed    16 one-core fits on two cores, against one after another
-python benchmarks/sweeps.py many     1,000 tiny members: memory, and the time to load the table
-"""
-
-import argparse
 import os
-import shlex
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from measure import machine, table
+import optax
+import psutil
 
 import bptt_fit as bf
+
+CASES, CORES = ("speed", "many"), 2
+HEADER = "what", "figure"
 
 
 def liquid(kT=0.3):
     """A fit on the fused kernel."""
-    import jax.numpy as jnp
-    import optax
-
     morse = lambda p, r: p["depth"] * ((1 - jnp.exp(-5 * (r - 1.2))) ** 2 - 1)
     dynamics = bf.md.langevin(bf.md.pair(morse, cutoff=2.5), n=64, box=(10.0, 10.0), kT=kT, dt=2e-3)
     loss = lambda params, state: jnp.mean(jnp.cos(state.position) ** 2)
@@ -38,8 +34,6 @@ def liquid(kT=0.3):
 
 def tiny(target=0.0):
     """A fit that is all overhead. Each target is another program."""
-    import jax
-    import optax
 
     def simulation(params, noise, aux):
         error = (params["x"] - target + noise)[:, None]
@@ -61,52 +55,31 @@ def timed(function):
     return function(), time.perf_counter() - start
 
 
-def speed(folder, iterations, cold):
+def speed(folder, iterations=250):
     grid, seeds = {"kT": [0.2, 0.3, 0.4, 0.5]}, range(4)
     sweep = partial(bf.sweep, liquid, grid=grid, quiet=True)
-    variables = {"PYTHONPATH": os.pathsep.join(str(Path(x).absolute()) for x in sys.path)}
-    if cold:  # each side has an empty cache, and a compiler that counts its calls
-        calls, compiler = folder / "calls", folder / "c++"
-        compiler.write_text(f'#!/bin/sh\necho >> {shlex.quote(str(calls))}\nexec c++ "$@"\n')
-        compiler.chmod(0o755)
-        os.environ.update(CXX=str(compiler), BPTT_FIT_CACHE=str(folder / "cache"))
-        variables["BPTT_FIT_CACHE"] = str(folder / "other")
-    else:
-        sweep(1, folder / "warm")
+    sweep(1, folder / "warm")
     runs, parallel = timed(lambda: sweep(iterations, folder / "sweep", seeds=seeds))
-    rows = []
-    if cold:
-        counts = len(calls.read_text()), len(list(folder.glob("cache/kernels/*.so")))
-        rows = [["calls of the C++ compiler, and distinct kernels", "{} and {}".format(*counts)]]
-
-    # The serial side is one process on one core, and caches programs as the workers do.
     code = (
         "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
-        "import jax, sweeps, bptt_fit as bf, bptt_fit.cache as cache\n"
-        "cache.keep_compiled_code()\n"
-        "jax.config.update('jax_persistent_cache_min_compile_time_secs', 0.1)\n"
+        "import bptt_fit as bf; from benchmarks.sweeps import liquid\n"
         f"for kT in {grid['kT']}:\n"
         f"  for seed in {seeds}:\n"
-        f"    bf.train(sweeps.liquid, {iterations}, seed=seed, settings={{'kT': kT}}, quiet=True)"
+        f"    bf.train(liquid, {iterations}, seed=seed, settings={{'kT': kT}}, quiet=True)"
     )
-    command, variables = [sys.executable, "-W", "ignore", "-c", code], os.environ | variables
+    command = [sys.executable, "-W", "ignore", "-c", code]
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     _, serial = timed(lambda: subprocess.run(command, cwd=folder, env=variables, check=True))
     lone = [bf.load(folder / "runs" / run.path.name) for run in runs]
     same = sum(np.array_equal(a["loss"], b["loss"]) for a, b in zip(runs, lone, strict=True))
-    busy = runs.table().seconds.sum() / 2
     return [
         ["16 fits, one after another on one core", f"{serial:.1f} s"],
-        ["as a sweep", f"{parallel:.1f} s, or {2 * parallel / serial:.2f} × half of that"],
-        ["of which a worker spent outside `train`", f"{parallel - busy:.1f} s"],
+        ["as a sweep on two", f"{parallel:.1f} s"],
         ["members whose losses equal their lone run's bit for bit", f"{same} of 16"],
-        ["a member's file", f"{runs[0].path.stat().st_size / 1e3:.0f} kB"],
-        *rows,
     ]
 
 
-def many(folder, count):
-    import psutil
-
+def many(folder, count=1000):
     samples, over, me = [], threading.Event(), psutil.Process()
 
     def watch():
@@ -138,17 +111,5 @@ def many(folder, count):
     ]
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("which", choices=["speed", "many"])
-    parser.add_argument("--iterations", type=int, default=250)
-    parser.add_argument("--cold", action="store_true", help="start with empty caches")
-    parser.add_argument("--members", type=int, default=1000)
-    arguments = parser.parse_args()
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    with tempfile.TemporaryDirectory() as scratch:
-        if arguments.which == "speed":
-            rows = speed(Path(scratch), arguments.iterations, arguments.cold)
-        else:
-            rows = many(Path(scratch), arguments.members)
-    print(machine(), table(["what", "figure"], rows), sep="\n\n")
+def rows(case, seeds):
+    return {"speed": speed, "many": many}[case](Path.cwd())

@@ -2,26 +2,20 @@
 
 A problem with a known answer is judged by its own check. Any other is judged by its own loss on
 fresh replicas. A fit is off if that lies above a long reference fit's by three standard errors, and
-by 5% of the whole fall. Runs are kept in `--out`, so a command that is cut short goes on.
+by 5% of the whole fall.
 """
 
-import argparse
 import functools
-import json
-import multiprocessing
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import measure
 import numpy as np
 
 import bptt_fit as bf
-from bptt_fit.cache import keep_compiled_code
 from bptt_fit.runs.definition.scripts import find
 
 HERE = Path(__file__).parent / "problems"
@@ -115,34 +109,24 @@ def loss_of(problem, settings, run):
     return loss
 
 
-def outcomes(out, seeds, name):
-    """For each set-up of a problem, a row for each seed."""
-    keep_compiled_code()
+CASES, CORES = tuple(PROBLEMS), None
+HEADER = "problem", "set-up", "verdicts", "results; one in brackets is off"
+
+
+def rows(case, seeds):
     warnings.simplefilter("ignore")
-    problem, found = PROBLEMS[name], {}
-    references = functools.cache(lambda: reference_fit(problem, out / name / "reference.h5"))
+    problem = PROBLEMS[case]
+    references = functools.cache(lambda: reference_fit(problem, "reference.h5"))
     for index, (setup, settings) in enumerate(problem.setups.items()):
-        if not (kept := out / name / f"{index}, {seeds} seeds.json").exists():
-            fit = functools.partial(bf.train, find(problem.script), settings=settings, quiet=True)
-            runs = [fit(out=out / name / f"{index}_{k}.h5", seed=k) for k in range(seeds)]
-            truths = (
-                map(by_check, runs)
-                if problem.reference is None
-                else by_loss(runs, loss_of(problem, settings, runs[0]), references())
-            )
-            kept.write_text(
-                json.dumps([told(run) | x for run, x in zip(runs, truths, strict=True)])
-            )
-        found[setup] = json.loads(kept.read_text())
-    return found
-
-
-def told(run):
-    return {
-        "verdict": str(run["verdict"][-1]),
-        "iterations": run.iterations,
-        "audited": sum(audit["runs"] for audit in run.audits),
-    }
+        options = {"settings": settings, "seeds": seeds, "quiet": True}
+        runs = list(bf.sweep(find(problem.script), None, f"set-up {index}", **options))
+        truths = (
+            map(by_check, runs)
+            if problem.reference is None
+            else by_loss(runs, loss_of(problem, settings, runs[0]), references())
+        )
+        results = (x["result"] if x["reached"] else f"({x['result']})" for x in truths)
+        yield case, setup, ", ".join(run["verdict"][-1] for run in runs), "; ".join(results)
 
 
 def by_check(run):
@@ -159,39 +143,3 @@ def by_loss(runs, loss, references):
         mean, error = loss(run.params)
         off = mean - lowest > max(3 * np.hypot(error, doubt), 0.05 * fall)
         yield {"reached": not off, "result": f"{(mean - lowest) / fall:+.0%}"}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=PROBLEMS, metavar="NAME")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--out", type=Path, default="runs/verdicts")
-    args = parser.parse_args()
-    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
-        found = pool.map(functools.partial(outcomes, args.out, args.seeds), args.problems)
-        setups = {
-            (name, setup): fits
-            for name, each in zip(args.problems, found, strict=True)
-            for setup, fits in each.items()
-        }
-
-    columns = {
-        "verdict": lambda fit: fit["verdict"],
-        "iterations + audit runs": lambda fit: f"{fit['iterations']}+{fit['audited']}",
-        "result": lambda fit: fit["result"] if fit["reached"] else f"({fit['result']})",
-    }
-    rows = [
-        [*names, *("; ".join(map(cell, fits)) for cell in columns.values())]
-        for names, fits in setups.items()
-    ]
-    print(f"{measure.machine()}. A result in brackets is off.\n")
-    print(measure.table(["problem", "set-up", *columns], rows))
-    fits = [fit for each in setups.values() for fit in each]
-    for reached, word in ((False, "are off"), (True, "reach their optimum")):
-        said = [fit["verdict"] == "converged" for fit in fits if fit["reached"] == reached]
-        print(f"\nOf the {len(said)} fits that {word}, {sum(said)} say converged.")
-
-
-if __name__ == "__main__":
-    main()

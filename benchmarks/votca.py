@@ -7,29 +7,29 @@ the last iteration. VOTCA's model is checked after 1, 2, 4 and 10 times as long.
 `votca`, `votca-tutorials` and `lammps`.
 """
 
-import argparse
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import measure
 import numpy as np
 import psutil
 
+import bptt_fit as bf
+from bptt_fit import cg
+
+CASES, CORES = ("hexane",), 2
+HEADER = "method", "seconds", "iterations", "worst miss"
 TUTORIAL = Path("/usr/share/votca/csg-tutorials/hexane/ibi_all")
 LIMITS = {"A-A": 0.012, "A-B": 0.012, "B-B": 0.012, "bond": 0.01, "angle": 0.01}
 GRIDS = dict.fromkeys(["A-A", "A-B", "B-B"], (0.3, 1.1, 0.01))
 GRIDS |= {"bond": (0.204, 0.28, 0.002), "angle": (1.6, 3.14, 0.02)}
 KT, CHECKED_STEPS = 2.494, 120_000
-# Steps in an iteration. Inverse Monte Carlo needs few iterations, but much sampling in each.
-STEPS = {"imc": 90_000, "ibi": 30_000}
-METHODS = "imc", "ibi", "ibi in turns"
+STEPS = 30_000  # in one of VOTCA's iterations
 
 OURS = """
 from dataclasses import replace
@@ -91,8 +91,6 @@ MAPPING = """<cg_molecule><name>HEX</name><ident>HEX</ident><topology><cg_beads>
 
 def from_tutorial(folder):
     """The curves of all-atom hexane, from VOTCA's tutorial."""
-    from bptt_fit import cg
-
     system = cg.read_system(TUTORIAL / "conf.gro", TUTORIAL / "topol.top", kT=KT, molecules=150)
     write_system(folder, system)
     for name, (low, high, step) in GRIDS.items():
@@ -102,24 +100,7 @@ def from_tutorial(folder):
         np.savetxt(folder / f"{name}.tgt", np.column_stack([x, y]), "%.8g %.8g i")
 
 
-def from_gallery(folder):
-    """The curves of the gallery's united atoms, as VOTCA's own tool measures them."""
-    from bptt_fit import cg
-    from bptt_fit.experiments import hexane
-
-    system, beads = cg.map_frames(*hexane.united_atoms(150, 4096), hexane.BEADS)
-    write_system(folder, system)
-    head = "ITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n450\nITEM: BOX BOUNDS pp pp pp\n"
-    head += f"0 {10 * system.box[0]}\n" * 3 + "ITEM: ATOMS id type x y z\n"
-    frames = (head + rows(1 + (system.types == "B"), 10 * x) for x in beads["position"])
-    (folder / "beads.dump").write_text("".join(frames))
-    measure_curves(folder, "beads.dump", "tgt")
-
-
-CURVES = {"tutorial": from_tutorial, "gallery": from_gallery}
-
-
-def rows(*columns):
+def numbered_rows(*columns):
     numbered = enumerate(np.column_stack(columns), 1)
     return "".join(f"{k} {' '.join(f'{x:g}' for x in row)}\n" for k, row in numbered)
 
@@ -129,13 +110,13 @@ def write_system(folder, system):
     (folder / "beads.data").write_text(
         "hexane\n\n450 atoms\n300 bonds\n150 angles\n2 atom types\n1 bond types\n1 angle types\n\n"
         + "".join(f"0 {side} {x}lo {x}hi\n" for x in "xyz")
-        + f"\nMasses\n\n{rows([29.062, 28.054])}"
-        + f"\nAtoms\n\n{rows(system.molecule + 1, kinds, 10 * system.position)}"
-        + f"\nBonds\n\n{rows(np.ones(300), system.bonds + 1)}"
-        + f"\nAngles\n\n{rows(np.ones(150), system.angles + 1)}"
+        + f"\nMasses\n\n{numbered_rows([29.062, 28.054])}"
+        + f"\nAtoms\n\n{numbered_rows(system.molecule + 1, kinds, 10 * system.position)}"
+        + f"\nBonds\n\n{numbered_rows(np.ones(300), system.bonds + 1)}"
+        + f"\nAngles\n\n{numbered_rows(np.ones(150), system.angles + 1)}"
     )
     (folder / "topol.xml").write_text(TOPOLOGY)
-    (folder / "settings.xml").write_text(settings("ibi", 0))
+    (folder / "settings.xml").write_text(settings())
 
 
 def measure_curves(folder, trajectory, suffix):
@@ -147,8 +128,8 @@ def xml(**fields):
     return "".join(f"<{name}>{value}</{name}>" for name, value in fields.items())
 
 
-def settings(method, regularization):
-    """Inverse Monte Carlo takes no bonded term, so those follow by Boltzmann's inversion."""
+def settings():
+    """Iterative Boltzmann inversion of all five potentials at once, VOTCA's quickest way here."""
     found = ""
     for name, (low, high, step) in GRIDS.items():
         is_pair = "-" in name
@@ -162,13 +143,7 @@ def settings(method, regularization):
         table += xml(table_begin=begin, table_end=end)
         inverse = xml(target=f"{name}.tgt", lammps=table)
         # Without smoothing, the noise in a bond's update makes the next simulation blow up.
-        inverse += xml(post_update="ibi smooth" if method == "imc" and not is_pair else "smooth")
-        if method == "imc":
-            inverse += xml(imc=xml(group="all" if is_pair else "none"))
-            inverse += "" if is_pair else xml(do_potential=0)
-        elif is_pair:  # in turns, as in VOTCA's own hexane tutorial
-            turn = ["1" if name == other else "0" for other in ("A-A", "B-B", "A-B")]
-            inverse += xml(do_potential=" ".join(turn)) if method == "ibi in turns" else ""
+        inverse += xml(post_update="smooth")
         types = xml(type1=name[0], type2=name[2]) if is_pair else ""
         entry = xml(name=name, min=low, max=high, step=step, inverse=inverse) + types
         found += xml(**{"non-bonded" if is_pair else "bonded": entry})
@@ -177,7 +152,7 @@ def settings(method, regularization):
         kBT=KT, map="mapping.xml", program="lammps", lammps=lammps, initial_configuration="maindir"
     )
     inverse += xml(filelist="beads.data in.lammps topol.xml simulate", iterations_max=1000)
-    inverse += xml(method=method.split()[0], imc=xml(default_reg=regularization))
+    inverse += xml(method="ibi")
     return xml(cg=found + xml(inverse=inverse + xml(simulation=xml(tasks=2))))
 
 
@@ -205,8 +180,6 @@ def lammps(steps):
 
 
 def ours(folder):
-    import bptt_fit as bf
-
     (folder / "beads.py").write_text(OURS)
     command = [Path(sys.executable).with_name("bptt-fit"), "run", "beads.py", "--out", "run.h5"]
     caches, start = os.environ | {"BPTT_FIT_CACHE": str(folder / "cache")}, time.time()
@@ -220,15 +193,15 @@ def ours(folder):
     )
 
 
-def theirs(source, folder, method, regularization, our_seconds):
+def theirs(source, folder, our_seconds):
     """The seconds, the iterations and the miss, at each check."""
     folder.mkdir()
     for name in ("beads.data", "topol.xml", *(f"{name}.tgt" for name in LIMITS)):
         shutil.copy(source / name, folder)
-    (folder / "settings.xml").write_text(settings(method, regularization))
+    (folder / "settings.xml").write_text(settings())
     (folder / "in.lammps").write_text(LAMMPS)
     (folder / "mapping.xml").write_text(MAPPING)
-    (folder / "simulate").write_text(f"#!/bin/sh\n{lammps(STEPS[method.split()[0]])}\n")
+    (folder / "simulate").write_text(f"#!/bin/sh\n{lammps(STEPS)}\n")
     (folder / "simulate").chmod(0o755)
     command, quiet = ["csg_inverse", "--options", "settings.xml"], subprocess.DEVNULL
     started = lambda: sorted(folder.glob("step_*/log.lammps"))
@@ -268,25 +241,10 @@ def paused(run):
             process.resume()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--curves", default="tutorial", choices=CURVES)
-    parser.add_argument("--methods", nargs="+", default=["ibi", "imc"], choices=METHODS)
-    parser.add_argument("--regularization", type=float, default=100, help="for imc")
-    options = parser.parse_args()
-    measure.use_cores(2)
-    with tempfile.TemporaryDirectory() as scratch:
-        CURVES[options.curves](folder := Path(scratch))
-        found = [("bptt_fit", *ours(folder))]
-        print(found[-1], file=sys.stderr)
-        for k, method in enumerate(options.methods):
-            for row in theirs(folder, folder / f"{k}", method, options.regularization, found[0][1]):
-                found.append((f"VOTCA, {method}", *row))
-                print(found[-1], file=sys.stderr)
-    shown = [[name, f"{t:.0f}", count, f"{miss:.2f}"] for name, t, count, miss in found]
-    print(f"{measure.machine()}.\n")
-    print(measure.table(["", "seconds", "iterations", "worst miss, in limits"], shown))
-
-
-if __name__ == "__main__":
-    main()
+def rows(case, seeds):
+    from_tutorial(folder := Path.cwd())
+    shown = lambda seconds, iterations, miss: (f"{seconds:.0f}", iterations, f"{miss:.2f}")
+    found = ours(folder)
+    yield "`cg.fit`, from empty caches", *shown(*found)
+    for check in theirs(folder, folder / "votca", found[0]):
+        yield "VOTCA", *shown(*check)

@@ -1,7 +1,4 @@
-"""The water experiment's parts, for the comparison of update rules.
-
-Run as a script, it simulates that experiment's default target anew.
-"""
+"""The water experiment's parts, for the comparison of update rules."""
 
 import functools
 
@@ -10,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import bptt_fit as bf
-from bptt_fit import md
-from bptt_fit.experiments.water import KNOTS, SIDE, SIMULATED, WIDTH, N, R, energy, liquid
+from bptt_fit.experiments.water import KNOTS, SIDE, WIDTH, N, R, energy, liquid
 
 REPLICAS, FRAMES, SPACING, BURN_IN = 8, 32, 20, 60
 START = {"spline": np.zeros(len(KNOTS), np.float32)}
@@ -71,22 +67,3 @@ def fresh_g(params, seed, dynamics=DYNAMICS, rounds=8):
 def error(params, target, seed, dynamics=DYNAMICS):
     """The RMS error of g(r) on 2,048 frames that no fit has seen."""
     return float(np.sqrt(np.mean((fresh_g(params, 10**6 + seed, dynamics) - target) ** 2)))
-
-
-def simulate_target():
-    """The g(r) of a potential with water's features: a narrow well, a barrier and a second well."""
-    bump = lambda centre, width: np.exp(-0.5 * ((KNOTS - centre) / width) ** 2)
-    spline = -3.2 * bump(0.25, 0.024) + 0.7 * bump(0.33, 0.045) - 0.17 * bump(0.45, 0.04)
-    params = {"spline": (spline + 0.12 * bump(0.56, 0.04)).astype(np.float32)}
-    sizes = {"replicas": 16, "frames": 2048, "steps": SPACING, "burn_in": 2000}
-    frames, r = (
-        md.sample(DYNAMICS, params, jax.random.key(10**7), **sizes),
-        np.arange(200, 771, 2) / 1e3,
-    )
-    g = bf.analysis.radial_distribution(frames["position"], frames["box"], r, 0.001)
-    header = "Simulated by benchmarks/water.py; no measurement.\nr (nm),g"
-    np.savetxt(SIMULATED, np.c_[r, g], ("%.3f", "%.4f"), ",", header=header)
-
-
-if __name__ == "__main__":
-    simulate_target()

@@ -1,4 +1,4 @@
-"""A short form of each experiment improves its check. `benchmarks/gallery.py` runs them in full."""
+"""A short form of each experiment improves its check. The `gallery` benchmark has them whole."""
 
 import ast
 import dataclasses

@@ -127,8 +127,12 @@ def test_a_full_disk_loses_nothing(tmp_path, room):
 
 
 @pytest.mark.extended
-def test_killed_writers_lose_nothing_under_adam_kfac_and_lbfgs():
-    command = [sys.executable, Path(__file__).parents[2] / "benchmarks/kills.py", "--kills", "3"]
-    printed = subprocess.run(command, capture_output=True, text=True)
+def test_killed_writers_lose_nothing_under_adam_kfac_and_lbfgs(tmp_path):
+    code = (
+        "import pathlib, sys; from benchmarks import kills\n"
+        "for rule in kills.CASES: print(kills.stress(rule, 1, pathlib.Path(sys.argv[1]), 0))"
+    )
+    command, root = [sys.executable, "-c", code, tmp_path], Path(__file__).parents[2]
+    printed = subprocess.run(command, cwd=root, capture_output=True, text=True)
     assert printed.returncode == 0, printed.stderr
     assert printed.stdout.count("'kills': 1") == 3

@@ -5,18 +5,24 @@ steps are at constant energy, and the window is Langevin's. LAMMPS computes in f
 skin counts.
 """
 
-import argparse
 import re
 import subprocess
-import tempfile
 from functools import partial
 from pathlib import Path
 
-import measure
+import jax
+import numpy as np
 
-STEPS, WINDOW = 300, 100
+from benchmarks import measure
+from benchmarks.models import MODELS
+from benchmarks.systems import KT, SYSTEMS
+from bptt_fit import md
+
+CASES, CORES = ("lennard_jones", "melt", "water", "metal"), 1
+HEADER = ("system", "LAMMPS, µs a step", "a step", "a gradient's step")
+HEADER += ("a step, float64", "a gradient's, float64")
+STEPS, WINDOW, ROUNDS = 300, 100, 3
 SKINS = (0.2, 0.3, 0.45)
-NAMES = ("lennard_jones", "melt", "water", "metal")
 
 SCRIPT = """
 atom_style {style}
@@ -55,13 +61,9 @@ def lammps(folder, **settings):
     return [float(match[1]) for match in found]
 
 
-def compare(system, folder, rounds):
-    import jax
-    import numpy as np
-    from systems import KT
-
-    from bptt_fit import md
-
+def rows(case, seeds):
+    jax.config.update("jax_enable_x64", True)
+    system, folder = (SYSTEMS | MODELS)[case](), Path.cwd()
     interaction, side = system.interaction("fused"), system.box[0]
     states = system.replicas(1, 1000)
     state = jax.tree.map(lambda x: x[0], states)
@@ -79,35 +81,10 @@ def compare(system, folder, rounds):
     settings = {"style": "angle" if system.lists else "atomic", "dt": system.dt}
     settings["interaction"] = system.lammps(folder)
     times = []
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         loops, energies = zip(*(lammps(folder, skin=x, **settings) for x in SKINS), strict=True)
         np.testing.assert_allclose(energy, energies, rtol=1e-7)
         times.append([*loops, *map(measure.seconds, ours)])
     each = 1e6 * np.median(times, 0) / ([STEPS] * len(SKINS) + [STEPS, WINDOW] * 2)
     best = each[: len(SKINS)].min()
-    return [system.title, f"{best:,.0f}", *(f"{x / best:.2f}" for x in each[len(SKINS) :])]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--systems", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    measure.use_cores(1)
-
-    import jax
-    from models import MODELS
-    from systems import SYSTEMS
-
-    jax.config.update("jax_enable_x64", True)
-    with tempfile.TemporaryDirectory() as folder:
-        systems = ((SYSTEMS | MODELS)[name]() for name in options.systems)
-        rows = [compare(system, Path(folder), options.rounds) for system in systems]
-    header = ["system", "LAMMPS, µs a step"]
-    header += [f"{x}, float{bits}" for bits in (32, 64) for x in ("a step", "a gradient's step")]
-    print(f"{measure.machine()}. Our times are in LAMMPS's steps; the energies agree to 1e-7.\n")
-    print(measure.table(header, rows))
-
-
-if __name__ == "__main__":
-    main()
+    yield [system.title, f"{best:,.0f}", *(f"{x / best:.2f}" for x in each[len(SKINS) :])]

@@ -1,22 +1,20 @@
-"""What each feature of a model or a loss costs, as a multiple of its plainest form. One core."""
+"""What each feature of a model or a loss costs, as a multiple of its plainest form."""
 
-import argparse
 from functools import cache, partial
 
-import measure
+import jax
+import jax.numpy as jnp
+import numpy as np
 
-measure.use_cores(1)
+import bptt_fit as bf
+from benchmarks import measure
+from bptt_fit import md
+from bptt_fit.md import potentials
 
-import jax  # noqa: E402
-import jax.numpy as jnp  # noqa: E402
-import numpy as np  # noqa: E402
-
-import bptt_fit as bf  # noqa: E402
-from bptt_fit import md  # noqa: E402
-from bptt_fit.md import potentials  # noqa: E402
-
+CASES, CORES = ("models", "losses", "observables"), 1
+HEADER = "feature", "cost"
 N, STEPS, CUTOFF, DT = 200, 100, 2.4, 0.005
-SPLINE = 0.5 * jnp.cos(jnp.arange(35) / 3) * jnp.linspace(1, 0, 35)
+SPLINE = 0.5 * np.cos(np.arange(35) / 3) * np.linspace(1, 0, 35)
 SPECIES, R = np.arange(N) % 4, np.linspace(0.8, CUTOFF, 66)
 side = lambda n: (n / 0.9) ** (1 / 3)
 wavy = lambda params, state: jnp.mean(jnp.cos(state.position))
@@ -66,6 +64,14 @@ def models():
     yield "exclusions and a second cutoff", gradient(fluid(others), params), base
     walled = pair(plain) + md.field(lambda p, x: p[0] * jnp.cos(x[0]))
     yield "an external field", gradient(fluid(walled), params), base
+    pressed = fluid(pair(plain, tail=True), pressure=3.0)
+    yield "a barostat and tail corrections", gradient(pressed, params), base
+    swirled = pair(plain) + md.pair_force(lambda p, dr: p[0] * jnp.roll(dr, 1) / 9, cutoff=CUTOFF)
+    yield "a pair force with no energy", gradient(fluid(swirled), params), base
+    biased = pair(plain) + md.whole(lambda p, x, box: p[0] * jnp.cos(x).mean() ** 2)
+    yield "a bias on the whole system", gradient(fluid(biased), params), base
+    salt = pair(plain) + md.coulomb((-1.0) ** np.arange(N), cutoff=CUTOFF)
+    yield "Ewald charges", gradient(fluid(salt), params), base
     four = pair(lambda p, r, a, b: splined(p[a, b], r), per_particle=SPECIES)
     yield (
         "a spline for each pair of four species, beside one spline",
@@ -105,10 +111,10 @@ def observables():
     params, interaction = jnp.ones(2), pair(plain)
     each = {
         "g(r) out to the cutoff": lambda state: md.radial_distribution(state, R, 0.03),
-        "coordination": partial(md.coordination, cutoff=1.4),
-        "pressure": partial(md.pressure, interaction, params),
-        "bond_order": partial(md.bond_order, symmetry=6, cutoff=1.4),
-        "cluster_size": partial(md.cluster_size, cutoff=1.4),
+        "`coordination`": partial(md.coordination, cutoff=1.4),
+        "`pressure`": partial(md.pressure, interaction, params),
+        "`bond_order` with a cutoff": partial(md.bond_order, symmetry=6, cutoff=1.4),
+        "`cluster_size`": partial(md.cluster_size, cutoff=1.4),
     }
 
     @cache
@@ -117,26 +123,20 @@ def observables():
         states = settled(dynamics, params, 8 if n < 1000 else 1)
         return states, ready(jax.vmap(lambda state: dynamics.advance(params, state, STEPS)), states)
 
+    def in_steps(observable, n):
+        states, steps = liquid(n)
+        # Ten frames in one call, as in a fit, so that Python's share is small.
+        frames = jax.tree.map(lambda x: jnp.stack([x] * 10), states)
+        measured = ready(partial(jax.lax.map, jax.vmap(observable)), frames)
+        return f"{measure.ratio(measured, steps) * STEPS / 10:.3g}"
+
     for name, observable in each.items():
-        for n in (200, 1000, 4096) if name.startswith("g") else (200, 4096):
-            states, steps = liquid(n)
-            # Ten frames in one call, as in a fit, so that Python's share is small.
-            frames = jax.tree.map(lambda x: jnp.stack([x] * 10), states)
-            measured = ready(partial(jax.lax.map, jax.vmap(observable)), frames)
-            yield f"{name}, {n:,} particles, in plain steps", measured, steps, STEPS / 10
+        yield name, f"{in_steps(observable, 200)} steps; of 4,096, {in_steps(observable, 4096)}"
 
 
-def main():
-    groups = {group.__name__: group for group in (models, losses, observables)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=groups, nargs="+", default=list(groups))
-    rows = []
-    for group in parser.parse_args().only:
-        for name, case, plainest, *scale in groups[group]():
-            rows.append([name, f"{measure.ratio(case, plainest) * np.prod(scale):.2f}×"])
-    print(f"{measure.machine()}.\n")
-    print(measure.table(["feature", "cost"], rows))
-
-
-if __name__ == "__main__":
-    main()
+def rows(case, seeds):
+    if case == "observables":
+        yield from observables()
+    else:
+        for name, feature, plainest in {"models": models, "losses": losses}[case]():
+            yield name, f"{measure.ratio(feature, plainest):.2f}×"

@@ -1,0 +1,1 @@
+"""The benchmarks, which `python -m benchmarks` runs. `running.py` says what one is."""
