@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from bptt_fit.cg import curves
 from bptt_fit.cg.curves import Curve
 from bptt_fit.cg.kinds import Key
+from bptt_fit.checks import check_number
 from bptt_fit.errors import InputError
 
 _HIGHEST_PRESSURE = 100_000  # which is 1 bar in pascals
@@ -158,6 +158,5 @@ def _bar(pressure: Any) -> float:
 
 
 def _number(name: str, value: Any, above: float = 0) -> float:
-    if not (isinstance(value, Real) and above < float(value) < math.inf):
-        raise InputError(f"{name} must be a number{' above 0' * (above == 0)}; got {value!r}.")
+    check_number(name, value, above=above)
     return float(value)

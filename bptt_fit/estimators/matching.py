@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bptt_fit import trees
+from bptt_fit.checks import check_numbers
 from bptt_fit.estimators.losses import LossOfMean, Tolerances
 from bptt_fit.parts import Call, of_observation
 from bptt_fit.types import Params, PyTree, State
@@ -123,16 +124,12 @@ def _checked(name: str, given: Any) -> Measurement:
             f"with a function first; got {given!r}."
         )
     observable, target, tolerance = Measurement(*given)
-    target = _numbers(name, "target", target, -np.inf, "finite numbers")
+    target = _numbers(f"In match, the target of '{name}'", target)
     if tolerance is not None:
-        tolerance = _numbers(name, "tolerance", tolerance, 0, "finite numbers above 0")
+        tolerance = _numbers(f"In match, the tolerance of '{name}'", tolerance, above=0)
     return Measurement(observable, target, tolerance)
 
 
-def _numbers(name: str, word: str, given: Any, above: float, wanted: str) -> Any:
-    if trees.is_traced(given):
-        return given
-    array = np.asarray(given)
-    if array.dtype.kind not in "fiub" or not np.all((array > above) & (array < np.inf)):
-        raise ValueError(f"In match, the {word} of '{name}' must be {wanted}; got {given!r}.")
-    return array.astype(float)
+def _numbers(name: str, given: Any, above: float = -np.inf) -> Any:
+    check_numbers(name, given, above=above)
+    return given if trees.is_traced(given) else np.asarray(given, float)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from bptt_fit.cell import Cell, Periodic
-from bptt_fit.md import arguments
+from bptt_fit.checks import check_number
 from bptt_fit.md.neighborhood import geometry, periodic_neighborhood
 from bptt_fit.md.order import frames_of
 from bptt_fit.md.patchy import Patches, Patchy
@@ -108,7 +108,7 @@ class Bonding:
                     "a function test(params, dr, frame_i, frame_j); or what md.angular_patches "
                     f"returned, with no other term added. Got {self.given!r}."
                 )
-        arguments.scalar("bonds", self.cutoff)
+        check_number("bonds", self.cutoff, above=0)
 
     @property
     def patches(self) -> Patches | None:

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csgraph
 
+from bptt_fit.checks import check_number
 from bptt_fit.goals import surroundings
 from bptt_fit.goals.bonding import Bonding, Graph, Groups
 from bptt_fit.goals.goal import Census, Goal
 from bptt_fit.goals.isomorphism import Shape, is_copy
-from bptt_fit.md import arguments
 from bptt_fit.md.neighborhood import geometry
 from bptt_fit.types import Params, State
 
@@ -61,7 +61,7 @@ def cluster(
             "numbered from 0, or positions in the simulation's units, where bonds reach to "
             f"{bonding.cutoff:g}."
         )
-    arguments.scalar("tolerance", tolerance)
+    check_number("tolerance", tolerance, above=0)
     if species is None and labels is not False and bonding.patches:
         species = bonding.patches.species
     sites, kinds = _checked_labels(labels, species, len(touching))

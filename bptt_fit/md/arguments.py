@@ -24,32 +24,6 @@ Indices: TypeAlias = ArrayLike | Sequence[Sequence[int]]
 _LARGEST_INTEGER = 2**24
 
 
-def positive(name: str, value: Any, *, or_zero: bool = False) -> None:
-    if is_traced(value):
-        return
-    numbers = np.asarray(value)
-    if numbers.dtype.kind not in "iuf" or not np.all(
-        np.isfinite(numbers) & (numbers >= 0 if or_zero else numbers > 0)
-    ):
-        bound = "of zero or more" if or_zero else "above zero"
-        raise ValueError(f"{name} must be a finite number {bound}; got {value!r}.")
-
-
-def scalar(name: str, value: Any, *, or_zero: bool = False) -> None:
-    positive(name, value, or_zero=or_zero)
-    if np.ndim(value):
-        raise ValueError(f"{name} must be one number; got shape {np.shape(value)}.")
-
-
-def number(name: str, value: Any) -> None:
-    """Refuse all but one finite number, of either sign."""
-    is_real = is_traced(value) or (
-        np.asarray(value).dtype.kind in "iuf" and np.isfinite(value).all()
-    )
-    if np.ndim(value) or not is_real:
-        raise ValueError(f"{name} must be one finite number; got {value!r}.")
-
-
 def known(name: str, value: Any, cure: str) -> None:
     """Refuse a value that sizes the program, but is known only when it runs."""
     if is_traced(*jax.tree.leaves(value)):

@@ -21,6 +21,7 @@ from jax import lax
 from scipy.sparse import coo_array, csgraph
 
 from bptt_fit.cell import Cell
+from bptt_fit.checks import check_number
 from bptt_fit.kernels import noise
 from bptt_fit.kernels.neighbors import largest_of_replicas
 from bptt_fit.md import arguments, interactions, moves, planning, strain
@@ -82,7 +83,7 @@ class Barostat:
                 "Leave pressure= out."
             )
         if not callable(pressure):
-            arguments.number("pressure", pressure)
+            check_number("pressure", pressure)
         at = pressure if callable(pressure) else lambda params, time: pressure
         return cls(interaction, n, at, np.array(axes[coupling]))
 

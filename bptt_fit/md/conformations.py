@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from bptt_fit.checks import check_number
 from bptt_fit.md import arguments, internal
 from bptt_fit.md.neighborhood import geometry, safe_sqrt
 from bptt_fit.md.terms.base import length
@@ -39,7 +40,7 @@ def distribution(state: State, indices: arguments.Indices, x: ArrayLike, width: 
     It is smoothed by a Gaussian whose standard deviation is `width`, and integrates to 1: what
     would spill past an end is reflected, or for dihedrals comes round. No Jacobian is divided out.
     """
-    arguments.scalar("width", width)
+    check_number("width", width, above=0)
     values = internal_coordinates(state, indices)
     grid, members = jnp.asarray(x, values.dtype), np.shape(indices)[1]
     if grid.ndim != 1:

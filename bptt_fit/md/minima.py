@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from bptt_fit.cell import Box, Cell, Periodic
+from bptt_fit.checks import check_number
 from bptt_fit.kernels import noise
 from bptt_fit.md import arguments, interactions, solvers
 from bptt_fit.md.interactions import Interaction
@@ -72,7 +73,7 @@ def minimize(
         raise TypeError("md.minimize takes positions: pass state.position, and box=state.box.")
     cell = arguments.cell(box, periodic)
     if pressure is not None:
-        arguments.number("pressure", pressure)
+        check_number("pressure", pressure)
         arguments.all_periodic("pressure=", cell)
         interaction = interactions.sized(
             interaction, len(jnp.atleast_2d(jnp.asarray(position))), box, periodic, moves=True

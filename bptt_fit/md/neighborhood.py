@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from bptt_fit.cell import Cell, periodic_axes
-from bptt_fit.checks import check_count
+from bptt_fit.checks import check_count, check_number
 from bptt_fit.kernels.neighbors import NeighborTable, neighbor_table
 from bptt_fit.md import arguments
 from bptt_fit.trees import is_traced
@@ -89,9 +89,9 @@ def bonded(state: State, cutoff: Any, width: Any, max_neighbors: int) -> tuple[N
 
 def fade_width(cutoff: Any, width: Any) -> Any:
     """`width`, or its default. Both are checked."""
-    arguments.scalar("cutoff", cutoff)
+    check_number("cutoff", cutoff, above=0)
     width = WIDTH * cutoff if width is None else width
-    arguments.scalar("width", width)
+    check_number("width", width, above=0)
     return width
 
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from bptt_fit import analysis
 from bptt_fit.cell import Box, Cell, Periodic
-from bptt_fit.checks import check_count
+from bptt_fit.checks import check_count, check_number
 from bptt_fit.md import arguments, placement
 
 _ROUNDS = 1500
@@ -86,7 +86,7 @@ def place_chains(
         seed: another gives another arrangement.
         periodic: as in `place_molecules`.
     """
-    arguments.scalar("bond", bond)
+    check_number("bond", bond, above=0)
     spacing = 0.9 * bond if spacing is None else spacing
     cell, random = Cell.checked(box, periodic), _generator(spacing, seed)
     n = check_count("count", count, 1) * check_count("length", length, 2)
@@ -125,7 +125,7 @@ def place_chains(
 
 
 def _generator(spacing: float, seed: int) -> np.random.Generator:
-    arguments.scalar("spacing", spacing)
+    check_number("spacing", spacing, above=0)
     return np.random.default_rng(check_count("seed", seed))
 
 

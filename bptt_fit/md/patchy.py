@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from bptt_fit.checks import check_number
 from bptt_fit.kernels import Backend
-from bptt_fit.md import arguments, potentials
+from bptt_fit.md import potentials
 from bptt_fit.md.interactions import Interaction
 from bptt_fit.md.terms.pairs import Pair
 from bptt_fit.trees import is_traced
@@ -50,7 +51,7 @@ def angular_patches(
     Returns:
         An interaction. The goals of `bf.goals` take it as their `bonds`.
     """
-    arguments.scalar("cutoff", cutoff)
+    check_number("cutoff", cutoff, above=0)
     if not cutoff > 1:
         raise ValueError(f"cutoff must be above the particles' diameter, 1; got {cutoff!r}.")
     kinds = None if species is None else np.asarray(species)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from bptt_fit import trees
-from bptt_fit.md import arguments
+from bptt_fit.checks import check_number, check_numbers
 from bptt_fit.types import Params
 
 _TIMES = 201
@@ -33,7 +33,10 @@ def knots(values: Callable[[Params], Any], times: ArrayLike) -> Callable[[Params
     if not callable(values):
         raise TypeError(f'values must be a function, such as lambda p: p["kT"]; got {values!r}.')
     given = np.asarray(times)
-    arguments.positive("times", given, or_zero=given.ndim > 0)
+    if given.ndim:
+        check_numbers("times", given, least=0)
+    else:
+        check_number("times", given, above=0)
     if given.ndim > 1 or (given.ndim and np.any(np.diff(given) <= 0)):
         raise ValueError(f"times must be one duration, or times that ascend; got {times!r}.")
 

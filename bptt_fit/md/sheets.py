@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bptt_fit.md import arguments
+from bptt_fit.checks import check_number
 from bptt_fit.md.neighborhood import WIDTH, Neighborhood, bond_weight, neighborhood
 from bptt_fit.md.order import frames_of
 from bptt_fit.types import State
@@ -28,7 +28,7 @@ def curvature(state: State, cutoff: float, *, max_neighbors: int = 128) -> jax.A
     axes, which only set each fit's frame, count as constants: a fit must bend the sheet, and
     cannot gain by breaking bonds or by tilting particles.
     """
-    arguments.scalar("cutoff", cutoff)
+    check_number("cutoff", cutoff, above=0)
     frames = lax.stop_gradient(frames_of(state, "md.curvature"))
     if frames.shape[-1] != 3:
         raise ValueError("md.curvature is for sheets in 3D, but the box has 2 sides.")

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from bptt_fit import analysis
+from bptt_fit.checks import check_number
 from bptt_fit.kernels import Exclusions, Gives
 from bptt_fit.kernels.neighbors import largest_of_replicas
 from bptt_fit.md import arguments, pair_sums
@@ -74,7 +75,7 @@ def radial_distribution(
         exclude: pairs `[m, 2]` that do not count. They leave the normalisation as it is.
         max_neighbors: how many in range of each particle to make room for, if XLA runs it.
     """
-    arguments.scalar("width", width)
+    check_number("width", width, above=0)
     distances: Any = r if is_traced(r) else np.asarray(r)
     if distances.ndim != 1:
         raise ValueError(f"r must be a vector of distances; got shape {list(distances.shape)}.")

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from bptt_fit import trees
+from bptt_fit.checks import check_number
 from bptt_fit.optim.haste import Haste
 from bptt_fit.optim.nesting import nestable
-from bptt_fit.optim.settings import check_number, require_params, require_state
+from bptt_fit.optim.settings import require_params, require_state
 from bptt_fit.pipeline import Objective
 from bptt_fit.types import Params
 
@@ -75,7 +76,7 @@ def auto(first_step: float = 0.1) -> optax.GradientTransformationExtraArgs:
         first_step: the first step's length, as a share of the leaf's norm. It is never longer
             than |loss| / |gradient|, which also stands in for the norm of a leaf that is zero.
     """
-    check_number("first_step", first_step, zero=False)
+    check_number("first_step", first_step, above=0)
 
     def init(params: Params) -> AutoState:
         trees.check_params(params)

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import optax
 
 from bptt_fit import trees
+from bptt_fit.checks import check_number
 from bptt_fit.optim import factors
 from bptt_fit.optim.factors import Factors
 from bptt_fit.optim.nesting import nestable
-from bptt_fit.optim.settings import Scheduled, check_number, check_period, value_at
+from bptt_fit.optim.settings import Scheduled, check_period, check_scheduled, value_at
 from bptt_fit.types import Params
 
 
@@ -49,13 +50,13 @@ def gradient_kfac(
         momentum: the share of the last step to add; a number or a schedule.
         precondition: without it, this is gradient descent with momentum.
     """
-    check_number("learning_rate", learning_rate, schedule=True)
-    check_number("damping", damping, schedule=True)
-    check_number("momentum", momentum, below=1, schedule=True)
-    check_number("decay", decay, below=1)
+    check_scheduled("learning_rate", learning_rate)
+    check_scheduled("damping", damping)
+    check_scheduled("momentum", momentum, below=1)
+    check_number("decay", decay, least=0, below=1)
     check_period("update_every", update_every)
     if kl_clip is not None:
-        check_number("kl_clip", kl_clip, zero=False)
+        check_number("kl_clip", kl_clip, above=0)
 
     def matrices(tree: Params) -> dict[str, jax.Array]:
         return {

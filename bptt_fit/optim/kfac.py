@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from bptt_fit import trees
+from bptt_fit.checks import check_number
 from bptt_fit.optim import sources
 from bptt_fit.optim.blocks import Blocks
 from bptt_fit.optim.curvature import Average, Metric
@@ -15,8 +16,8 @@ from bptt_fit.optim.nesting import nestable
 from bptt_fit.optim.pace import Pace, is_aligned, room
 from bptt_fit.optim.settings import (
     Scheduled,
-    check_number,
     check_period,
+    check_scheduled,
     check_size,
     require_params,
     require_state,
@@ -86,16 +87,16 @@ def kfac(
     """
     sources.check_name(curvature)
     if learning_rate is not None:
-        check_number("learning_rate", learning_rate, schedule=True)
-    check_number("momentum", momentum, below=1, schedule=True)
-    check_number("l2", l2)
+        check_scheduled("learning_rate", learning_rate)
+    check_scheduled("momentum", momentum, below=1)
+    check_number("l2", l2, least=0)
     if damping is not None:
-        check_number("damping", damping, schedule=True)
+        check_scheduled("damping", damping)
     if decay is not None:
-        check_number("decay", decay, below=1)
+        check_number("decay", decay, least=0, below=1)
     for name, limit in (("max_step", max_step), ("kl_clip", kl_clip)):
         if limit is not None:
-            check_number(name, limit, zero=False)
+            check_number(name, limit, above=0)
     check_period("update_every", update_every)
     check_period("invert_every", invert_every)
     check_size("max_dense", max_dense)

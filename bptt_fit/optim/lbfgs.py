@@ -10,7 +10,7 @@ import optax
 from bptt_fit import trees
 from bptt_fit.optim.history import History
 from bptt_fit.optim.master import fp32_master
-from bptt_fit.optim.settings import Scheduled, check_number, check_size, value_at
+from bptt_fit.optim.settings import Scheduled, check_scheduled, check_size, value_at
 from bptt_fit.pipeline import Objective
 from bptt_fit.pipeline.constraints import only
 from bptt_fit.pipeline.guard import cast_like
@@ -46,7 +46,7 @@ def lbfgs(
         max_trials: the most evaluations of the loss and its gradient in one search.
     """
     if learning_rate is not None:
-        check_number("learning_rate", learning_rate, schedule=True)
+        check_scheduled("learning_rate", learning_rate)
     check_size("memory_size", memory_size)
     check_size("max_trials", max_trials)
     rule = _LBFGS(learning_rate, memory_size, max_trials)

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable
-from numbers import Real
 from typing import Any, TypeAlias
 
 import jax
-import numpy as np
 import optax
 
 from bptt_fit import trees
-from bptt_fit.checks import MAX_STEPS, check_count
+from bptt_fit.checks import MAX_STEPS, check_count, check_number
 from bptt_fit.types import Params
 
 Scheduled: TypeAlias = float | jax.Array | Callable[[jax.Array], Any]
@@ -23,20 +21,10 @@ def value_at(setting: Scheduled, count: jax.Array) -> Any:
     return setting(count) if callable(setting) else setting
 
 
-def check_number(
-    name: str, value: Any, *, below: float = math.inf, zero: bool = True, schedule: bool = False
-) -> None:
-    """Refuse what is not a number from 0 up to `below`. A traced one cannot be checked."""
-    if trees.is_traced(value) or (schedule and callable(value)):
-        return
-    number = np.asarray(value)[()] if isinstance(value, jax.Array | np.ndarray) else value
-    if not (isinstance(number, Real) and 0 <= float(number) < below and (zero or number != 0)):
-        least = "0 or more" if zero else "above 0"
-        most = f" and below {below}" if below < math.inf else ""
-        raise ValueError(
-            f"{name} must be a finite number, {least}{most}"
-            f"{', or a schedule' if schedule else ''}; got {value!r}."
-        )
+def check_scheduled(name: str, value: Any, below: float = math.inf) -> None:
+    """Refuse all but a schedule, or a number from 0 up to `below`."""
+    if not callable(value):
+        check_number(name, value, least=0, below=below)
 
 
 def check_period(name: str, value: Any) -> None:

@@ -55,7 +55,7 @@ def test_lost_neighbours_give_nan():
     ("make", "words"),
     [
         (lambda: bf.goals.rings(2, 1.3), "m must be an integer from 3"),
-        (lambda: bf.goals.rings(4, -1.0), "bonds must be a finite number above zero"),
+        (lambda: bf.goals.rings(4, -1.0), "bonds must be a finite number above 0"),
         (lambda: bf.goals.rings(4, md.pair(lambda p, r: r, cutoff=1.0)), "md.angular_patches"),
         (lambda: bf.goals.rings(4, 1.3)(None, frame(CHAIN)), "cannot form from 3 particles"),
     ],

@@ -143,7 +143,7 @@ def test_relative_entropy_wants_each_frames_box():
         ({"periodic": (True, False)}, "axis 1 is open"),
         ({"coupling": "semi"}, "coupling must be one of"),
         ({"coupling": "axes", "pressure": None}, "Give pressure= too"),
-        ({"pressure": (1.0, 2.0)}, "pressure must be one finite number"),
+        ({"pressure": (1.0, 2.0)}, "pressure must be one number"),
         ({"interaction": SOFT + md.force(lambda _, x: x)}, "needs an equilibrium"),
     ],
 )

@@ -280,7 +280,7 @@ RODS = state_of(POINTS.position, (9, 9), np.zeros(4))
     [
         (lambda: md.bond_order(POINTS, 0), "symmetry must be an integer"),
         (lambda: md.bond_order(POINTS, 6, width=0.1), "width needs a cutoff"),
-        (lambda: md.coordination(POINTS, -1.0), "cutoff must be a finite number above zero"),
+        (lambda: md.coordination(POINTS, -1.0), "cutoff must be a finite number above 0"),
         (lambda: md.coordination(state_of(np.zeros((2, 4, 2)), (9, 9)), 1.0), "jax.vmap"),
         (lambda: md.radial_distribution(POINTS, 1.0, 0.1), "r must be a vector"),
         (lambda: md.nematic_order(POINTS), "needs oriented particles"),

@@ -30,7 +30,7 @@ def test_a_system_tabulates_what_changes_with_time():
     ("make", "words"),
     [
         (lambda: md.knots("kT", 1.0), "values must be a function"),
-        (lambda: md.knots(lambda p: p, 0.0), "above zero"),
+        (lambda: md.knots(lambda p: p, 0.0), "above 0"),
         (lambda: md.knots(lambda p: p, [2.0, 1.0]), "times that ascend"),
         (lambda: md.knots(lambda p: p, [1.0, 2.0])(jnp.ones(3), 0.0), "a row for each time"),
     ],

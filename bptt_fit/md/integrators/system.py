@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from bptt_fit import parts
 from bptt_fit.cell import Box, Cell, Periodic
+from bptt_fit.checks import check_number, check_numbers
 from bptt_fit.md import arguments, interactions, long_bonds, placement
 from bptt_fit.md.barostat import Barostat, Coupling
 from bptt_fit.md.interactions import Interaction
@@ -47,17 +48,18 @@ def dynamics(
 ) -> Dynamics:
     """The arguments are those of `md.langevin`."""
     rotational = gamma if rotational_gamma is None else rotational_gamma
-    arguments.scalar("gamma", gamma, or_zero=integrator.has_momenta)
-    arguments.scalar("rotational_gamma", rotational, or_zero=integrator.has_momenta)
+    limit = {"least": 0.0} if integrator.has_momenta else {"above": 0.0}
+    check_number("gamma", gamma, **limit)
+    check_number("rotational_gamma", rotational, **limit)
     friction = (gamma, rotational) if integrator.has_friction else (0.0, 0.0)
     arguments.known("box", box, "To vary it, use state.replace(box=...).")
     cell = Cell.checked(box, periodic)
     interactions.check_sizes(interaction, n, box, periodic)
     if schedule is not None and not callable(schedule):
         raise TypeError(f"schedule must be a function (params, time) -> params; got {schedule!r}.")
-    arguments.scalar("dt", dt)
+    check_number("dt", dt, above=0)
     if not callable(kT):
-        arguments.scalar("kT", kT, or_zero=True)
+        check_number("kT", kT, least=0)
     dimension, oriented = cell.dimension, interactions.is_oriented(interaction)
     if orientations is not None and not oriented:
         raise ValueError(
@@ -130,7 +132,7 @@ def _extent(positions: Start) -> float:
 
 
 def _shaped(name: str, value: Any, shapes: list[tuple[int, ...]]) -> Any:
-    arguments.positive(name, value)
+    check_numbers(name, value, above=0)
     if np.shape(value) not in shapes:
         allowed = " or ".join(str(list(shape)) for shape in shapes[1:])
         raise ValueError(

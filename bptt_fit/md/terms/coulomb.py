@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from bptt_fit.cell import Cell
+from bptt_fit.checks import check_number
 from bptt_fit.kernels import Backend, Listed
 from bptt_fit.md import arguments, ewald
 from bptt_fit.md.interactions import Interaction
@@ -54,9 +55,9 @@ def coulomb(
         backend: that of the pairs. The waves run in XLA, so the terms are called once a step.
         max_neighbors: as in `pair`.
     """
-    arguments.number("prefactor", prefactor)
+    check_number("prefactor", prefactor)
     arguments.known("tolerance", tolerance, "Pass a Python number.")
-    arguments.scalar("tolerance", tolerance)
+    check_number("tolerance", tolerance, above=0)
     if not 1e-14 <= tolerance <= 0.1:
         raise ValueError(f"tolerance must be from 1e-14 to 0.1; got {tolerance!r}.")
     if is_traced(*jax.tree.leaves(charges)):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bptt_fit import parts
-from bptt_fit.checks import check_count
+from bptt_fit.checks import check_count, check_number
 from bptt_fit.kernels import Exclusions, Pairs
 from bptt_fit.md import arguments
 from bptt_fit.md.terms.base import Term
@@ -31,7 +31,7 @@ class NeighborTerm(Term):
     def __post_init__(self) -> None:
         cure = "To learn a range, use md.potentials.smooth_cutoff below it."
         arguments.known("cutoff", self.cutoff, cure)
-        arguments.scalar("cutoff", self.cutoff)
+        check_number("cutoff", self.cutoff, above=0)
         check_count("max_neighbors", self.max_neighbors, 1, self.most_neighbors)
         super().__post_init__()
 
