@@ -17,8 +17,8 @@ from jax.flatten_util import ravel_pytree
 
 import bptt_fit as bf
 from benchmarks.problems import goals, literature
-from bptt_fit.designing.account import Account
 from bptt_fit.designing.checking import Sampler
+from bptt_fit.designing.reporting import Reporter
 from bptt_fit.experiments import anneal, cluster, rings
 
 PROBLEMS = {
@@ -41,7 +41,7 @@ POPULATION, SIGMA = 32, 0.15  # of CMA-ES; its width is a share of each range
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timed(Account):
+class Timed(Reporter):
     """Notes the CPU time at which each iteration is judged."""
 
     times: dict = field(default_factory=dict)
@@ -53,12 +53,12 @@ class Timed(Account):
 
 def designed(built, path, seed):
     """The run, and the CPU time that it had taken after each iteration."""
-    account, began = Timed(**vars(built.step.account)), time.process_time()
-    step = replace(built.step, account=account)
+    reporter, began = Timed(**vars(built.step.reporter)), time.process_time()
+    step = replace(built.step, reporter=reporter)
     bare = replace(built, step=step, evaluate=None, summary=None, figure=None)
     path.unlink(missing_ok=True)
     run = bf.train(lambda: bare, out=path, seed=seed, quiet=True)
-    return run, np.array(list(account.times.values())) - began
+    return run, np.array(list(reporter.times.values())) - began
 
 
 def unit_box(built):

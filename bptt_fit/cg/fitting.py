@@ -21,7 +21,7 @@ from bptt_fit.cg.model import Model
 from bptt_fit.cg.points import StatePoint, check_cutoff, owner
 from bptt_fit.cg.splines import Spline
 from bptt_fit.cg.system import System, check_key, keys, thermal_speed
-from bptt_fit.cg.targets import Target, Term, as_frames
+from bptt_fit.cg.targets import FixedTerm, Target, as_frames
 from bptt_fit.errors import InputError
 
 _MOST_PARAMETERS, _MOST_TYPES = 2048, 32
@@ -42,7 +42,7 @@ def fit(
     targets: Sequence[Target] | Mapping[str, Sequence[Target]],
     *,
     dt: float,
-    fixed: Sequence[Term | md.Interaction] = (),
+    fixed: Sequence[FixedTerm | md.Interaction] = (),
     start: Any = None,
 ) -> bf.Experiment:
     """An experiment that fits a potential for each target's curve, and checks them all.
@@ -59,10 +59,11 @@ def fit(
     """
     points = _points(system, targets, dt)
     if not (
-        isinstance(fixed, Sequence) and all(isinstance(x, Term | md.Interaction) for x in fixed)
+        isinstance(fixed, Sequence)
+        and all(isinstance(x, FixedTerm | md.Interaction) for x in fixed)
     ):
         raise InputError("fixed must be a list of cg.term and of interactions such as md.coulomb.")
-    terms = [x for x in fixed if isinstance(x, Term)]
+    terms = [x for x in fixed if isinstance(x, FixedTerm)]
     others = [x for x in fixed if isinstance(x, md.Interaction)]
     model = _model(list(points.values()), terms, float(dt), is_whole=not others)
     liquids = {name: Liquid.of(point, model, others, dt) for name, point in points.items()}
@@ -121,7 +122,7 @@ def _points(system: Any, targets: Any, dt: Any) -> dict[str, StatePoint]:
     return {str(name): StatePoint.of(systems[name], lists[name], float(dt)) for name in systems}
 
 
-def _model(points: list[StatePoint], terms: list[Term], dt: float, is_whole: bool) -> Model:
+def _model(points: list[StatePoint], terms: list[FixedTerm], dt: float, is_whole: bool) -> Model:
     """If it `is_whole`, no other interaction can hold the beads apart or together."""
     systems, splines = [point.system for point in points], {}
     for key in sorted({key for point in points for key in point.curves}):

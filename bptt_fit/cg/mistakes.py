@@ -9,7 +9,7 @@ import numpy as np
 from bptt_fit.cg.curves import Curve
 from bptt_fit.cg.kinds import Key
 from bptt_fit.cg.system import System, bond_lengths, exclusion_depth, items, keys, thermal_speed
-from bptt_fit.cg.targets import Term
+from bptt_fit.cg.targets import FixedTerm
 from bptt_fit.errors import InputError
 
 UNLIKE = 3.0
@@ -34,7 +34,7 @@ def check_curve(system: System, key: Key, curve: Curve, dt: float) -> None:
             )
 
 
-def check_term(term: Term, systems: Sequence[System], dt: float, *, is_fitted: bool) -> None:
+def check_term(term: FixedTerm, systems: Sequence[System], dt: float, *, is_fitted: bool) -> None:
     key = term.key
     if key.kind == "pair":
         return

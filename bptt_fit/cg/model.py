@@ -20,7 +20,7 @@ from bptt_fit.cg import geometry
 from bptt_fit.cg.kinds import KINDS, Key
 from bptt_fit.cg.splines import Spline
 from bptt_fit.cg.system import System, bond_lengths, items, keys
-from bptt_fit.cg.targets import Term
+from bptt_fit.cg.targets import FixedTerm
 
 _INTERVALS = 400
 _LENGTH = _INTERVALS + 4  # coefficients: one before the range, and two after it
@@ -39,7 +39,7 @@ class Potential:
 
     @classmethod
     def of(
-        cls, low: float, high: float, spline: Spline | None, terms: Sequence[Term], kT: float
+        cls, low: float, high: float, spline: Spline | None, terms: Sequence[FixedTerm], kT: float
     ) -> Self:
         x = low + (high - low) / _INTERVALS * np.arange(-2, _LENGTH)
         constant = sum((_coefficients(term, x, kT) for term in terms), np.zeros(_LENGTH))
@@ -76,7 +76,7 @@ class Model:
 
     @classmethod
     def of(
-        cls, splines: dict[Key, Spline], terms: Sequence[Term], systems: Sequence[System]
+        cls, splines: dict[Key, Spline], terms: Sequence[FixedTerm], systems: Sequence[System]
     ) -> Self:
         reaches = [float(x.knots[-1]) for x in splines.values() if x.kind == "pair"]
         cutoff = max([*reaches, *(term.cutoff or 0 for term in terms)], default=0)
@@ -174,7 +174,7 @@ def _folded(kind: str, x: np.ndarray) -> np.ndarray:
     return np.asarray(np.arccos(np.cos(x)) if kind == "angle" else abs(x))
 
 
-def _coefficients(term: Term, x: np.ndarray, kT: float) -> np.ndarray:
+def _coefficients(term: FixedTerm, x: np.ndarray, kT: float) -> np.ndarray:
     """Of the spline that follows a fixed term to third order, at all but the ends of `x`."""
     x = _folded(term.key.kind, x).clip(max=term.cutoff or math.inf)
     energy = term.at(x)

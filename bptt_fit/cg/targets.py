@@ -45,7 +45,7 @@ class Forces:
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class FixedTerm:
     key: Key
     energy: Callable[[np.ndarray], Any]
     cutoff: float | None
@@ -115,7 +115,9 @@ def forces(frames: Any, *, weight: float = 1.0) -> Forces:
     return Forces(as_frames(frames), _number("weight", weight))
 
 
-def term(*beads: str, energy: Callable[[np.ndarray], Any], cutoff: float | None = None) -> Term:
+def term(
+    *beads: str, energy: Callable[[np.ndarray], Any], cutoff: float | None = None
+) -> FixedTerm:
     """A potential that is not fitted, for `fit`'s `fixed`. It is exported.
 
     A pair's adds to any potential that is fitted for the same types.
@@ -131,7 +133,7 @@ def term(*beads: str, energy: Callable[[np.ndarray], Any], cutoff: float | None 
             "cg.term takes 2, 3 or 4 types of bead, or with a cutoff 2, and a function energy(x)."
         )
     reach = None if cutoff is None else _number("cutoff", cutoff)
-    return Term(Key.of(kinds[len(beads)], *beads), energy, reach)
+    return FixedTerm(Key.of(kinds[len(beads)], *beads), energy, reach)
 
 
 def as_frames(given: Any) -> Mapping[str, Any]:

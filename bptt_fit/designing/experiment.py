@@ -10,8 +10,7 @@ import jax.numpy as jnp
 
 from bptt_fit import trees
 from bptt_fit.checks import check_count
-from bptt_fit.designing import account, checking
-from bptt_fit.designing.contest import Contest
+from bptt_fit.designing import checking, reporting
 from bptt_fit.designing.methods import SEARCH, methods_for
 from bptt_fit.designing.population import free_entries
 from bptt_fit.designing.problem import (
@@ -22,6 +21,7 @@ from bptt_fit.designing.problem import (
     symmetry_hooks,
     warn_if_outside,
 )
+from bptt_fit.designing.selection import Selection
 from bptt_fit.designing.step import DesignStep
 from bptt_fit.errors import InputError
 from bptt_fit.goals.goal import Goal
@@ -87,17 +87,17 @@ def design(
     state = dynamics.init(jax.random.key(0), start)
     jax.eval_shape(problem.outcome, start, state)  # a mistake in the goal is no method's obstacle
     methods, obstacles = methods_for(problem, start, state, entries)
-    contest = Contest(len(methods), [x.name for x in methods].index(SEARCH), budget)
-    words = account.Account(
+    selection = Selection(len(methods), [x.name for x in methods].index(SEARCH), budget)
+    words = reporting.Reporter(
         obstacles=obstacles, entries=entries, has_guide=bool(problem.guide), budget=budget
     )
-    step = DesignStep(problem, hooks, methods, contest, words)
+    step = DesignStep(problem, hooks, methods, selection, words)
     return Experiment(
         step,
         start,
         step.start,
         dynamics.init,
-        replicas=account.RUNS,
+        replicas=reporting.RUNS,
         iterations=budget,
         evaluate=partial(checking.check, problem, start),
         figure=design_page,

@@ -30,7 +30,7 @@ class Runs(NamedTuple):
     end: State
 
 
-class Slope(NamedTuple):
+class Gradients(NamedTuple):
     """Each replica's `grad` and `loss`, which are NaN if it has no sample; and why any was lost."""
 
     grad: Params
@@ -45,12 +45,12 @@ def tail(steps: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Estimators:
-    """Each is a method `(params, runs, of_guide) -> Slope`, of the guide or of minus the goal."""
+    """Methods `(params, runs, of_guide) -> Gradients`, of the guide or of minus the goal."""
 
     problem: Problem
     reference: Any
 
-    def reweighting(self, params: Params, runs: Runs, of_guide: jax.Array) -> Slope:
+    def reweighting(self, params: Params, runs: Runs, of_guide: jax.Array) -> Gradients:
         """From frames that follow the end, where the system is nearest to equilibrium."""
         goal, guide = self.problem.goal_of, self.problem.guide_of
         loss = lambda *both: jax.lax.cond(of_guide, guide, lambda *both: -goal(*both), *both)
@@ -58,7 +58,7 @@ class Estimators:
         simulation = reweighting(self.problem.dynamics, loss, windows=_FRAMES, steps_per_window=gap)
         return self._by_replica(params, simulation(params, runs.end, None)[0])
 
-    def relative_entropy(self, params: Params, runs: Runs, _: jax.Array) -> Slope:
+    def relative_entropy(self, params: Params, runs: Runs, _: jax.Array) -> Gradients:
         """Lower the reference's energy against that of what has formed, in equilibrium or not."""
         # A constant kT only scales this gradient, and a learned one must get none.
         held = replace(self.problem.dynamics, driven=False, kT=1.0)
@@ -67,7 +67,7 @@ class Estimators:
         slope = self._by_replica(params, simulation(params, runs.end, None)[0])
         return slope._replace(loss=0 * slope.loss)  # its value has no zero, so it limits no step
 
-    def backpropagation(self, params: Params, runs: Runs, _: jax.Array) -> Slope:
+    def backpropagation(self, params: Params, runs: Runs, _: jax.Array) -> Gradients:
         """Through the run's last steps, in windows that stop short of chaos."""
         steps = self.problem.steps
         windows = _WINDOWS if steps > tail(steps) else 1
@@ -110,12 +110,12 @@ class Estimators:
         problem = self.problem
         return problem.guide_of(params, state) if problem.guide else -problem.goal_of(params, state)
 
-    def _by_replica(self, params: Params, results: Results, clipped: bool = False) -> Slope:
+    def _by_replica(self, params: Params, results: Results, clipped: bool = False) -> Gradients:
         frozen = self.problem.constraints.frozen(params)
         grad, loss, kept, reasons = screen(replace(results, cautions={}), params, frozen)
         grad = adaptive_grad_clip(grad, params, "auto" if clipped else None)
         mean = lambda x: x.sum(1) / trees.expand(kept.sum(1), x.ndim - 1)
-        return Slope(jax.tree.map(mean, grad), mean(loss).astype(float), reasons)
+        return Gradients(jax.tree.map(mean, grad), mean(loss).astype(float), reasons)
 
 
 def _before_chaos(results: Results) -> Params:

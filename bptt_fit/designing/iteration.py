@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from bptt_fit import trees
-from bptt_fit.designing.gradients import Runs, Slope, tail
+from bptt_fit.designing.gradients import Gradients, Runs, tail
 from bptt_fit.designing.methods import Method
-from bptt_fit.designing.population import Outlook, Population
+from bptt_fit.designing.population import Baseline, Population
 from bptt_fit.designing.problem import Outcome, Problem
 from bptt_fit.estimators import rollout
 from bptt_fit.estimators.keys import keys_of
@@ -21,15 +21,15 @@ from bptt_fit.pipeline.guard import cast_like
 from bptt_fit.types import Flags, Params, Results, State
 
 
-class Orders(NamedTuple):
+class Inputs(NamedTuple):
     """The simulation's `aux` on the way in. `method` is one past the last for a trial."""
 
     method: jax.Array
     population: Population
-    outlook: Outlook
+    baseline: Baseline
 
 
-class Findings(NamedTuple):
+class Outputs(NamedTuple):
     """Its `aux` on the way out.
 
     Attributes:
@@ -58,10 +58,10 @@ class Iteration:
     tame: ClassVar[bool] = True
     truncates: ClassVar[bool] = True
 
-    def __call__(self, params: Params, md_state: State, orders: Orders) -> tuple[Results, Findings]:
-        """The results of the method in `orders`, with one window."""
-        keys, population = keys_of(params, md_state), orders.population
-        searches = jnp.array([not x.estimator for x in self.methods] + [False])[orders.method]
+    def __call__(self, params: Params, md_state: State, inputs: Inputs) -> tuple[Results, Outputs]:
+        """The results of the method in `inputs`, with one window."""
+        keys, population = keys_of(params, md_state), inputs.population
+        searches = jnp.array([not x.estimator for x in self.methods] + [False])[inputs.method]
         normals = population.normals(keys)
 
         def member(normals: jax.Array) -> Params:
@@ -70,19 +70,19 @@ class Iteration:
 
         runs, outcome = over_replicas(self._run)(jax.vmap(member)(normals), keys, md_state)
         outcome = pooled(outcome)
-        values = _with_worst(outcome, orders.outlook.lowest)
+        values = _with_worst(outcome, inputs.baseline.lowest)
         # A lost run must repel the search, even if all the others have the lowest goal too.
         repelled = values.at[:, 0].add(-1.0 * outcome.lost * (jnp.ptp(values[:, 0]) == 0))
-        moves, learned = population.learned(params, normals, repelled, orders.outlook)
-        plain = Slope(jax.tree.map(lambda x: -x * searches, moves), -values[:, 0], {})
-        grad, loss, reasons = self._slope(orders.method, params, runs, plain)
+        moves, learned = population.learned(params, normals, repelled, inputs.baseline)
+        plain = Gradients(jax.tree.map(lambda x: -x * searches, moves), -values[:, 0], {})
+        grad, loss, reasons = self._slope(inputs.method, params, runs, plain)
 
         for sentence, flags in outcome.faults.items():
             reasons[sentence] = reasons.get(sentence, False) | flags.any()
         grad, loss = jax.tree.map(lambda x: x[:, None], (grad, loss))  # one window
         population = optax.tree.where(searches, learned, population)
         misguided = jnp.any(~outcome.lost & ~jnp.isfinite(outcome.guide))
-        found = Findings(values, outcome.lost, reasons, misguided, population)
+        found = Outputs(values, outcome.lost, reasons, misguided, population)
         return Results(grad, loss, runs.end), found
 
     def _run(self, params: Params, key: jax.Array, state: State) -> tuple[Runs, Outcome]:
@@ -94,21 +94,21 @@ class Iteration:
         end = rollout.advance(dynamics, params, earlier, tail(steps))
         return Runs(earlier, end), self.problem.outcome(params, end)
 
-    def _slope(self, method: jax.Array, params: Params, runs: Runs, plain: Slope) -> Any:
+    def _slope(self, method: jax.Array, params: Params, runs: Runs, plain: Gradients) -> Any:
         """That of the method's estimator, or `plain` if it has none. Only one is computed."""
         estimators = list(dict.fromkeys(x.estimator for x in self.methods if x.estimator))
         choices = [estimators.index(x.estimator) if x.estimator else -1 for x in self.methods]
         of_guide = jnp.array([x.of_guide for x in self.methods] + [False])[method]
-        branches: list[Callable[[], Slope]] = [
+        branches: list[Callable[[], Gradients]] = [
             lambda: plain,
             *(jax.jit(partial(estimator, params, runs, of_guide)) for estimator in estimators),
         ]
         sentences = {x for branch in branches for x in jax.eval_shape(branch).reasons}
 
-        def alike(branch: Callable[[], Slope]) -> Slope:
+        def alike(branch: Callable[[], Gradients]) -> Gradients:
             grad, loss, reasons = branch()
             flags = {x: reasons.get(x, jnp.array(False)) for x in sentences}
-            return Slope(cast_like(grad, plain.grad), loss, flags)
+            return Gradients(cast_like(grad, plain.grad), loss, flags)
 
         chosen = 1 + jnp.array([*choices, -1])[method]
         return jax.lax.switch(chosen, [partial(alike, branch) for branch in branches])

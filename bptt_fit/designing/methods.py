@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bptt_fit.designing.gradients import Estimators, Slope
+from bptt_fit.designing.gradients import Estimators, Gradients
 from bptt_fit.designing.problem import Problem
 from bptt_fit.goals.goal import Goal
 from bptt_fit.types import Params, State
@@ -17,7 +17,7 @@ class Method(NamedTuple):
     """A way to improve the parameters. The search has no `estimator`."""
 
     name: str
-    estimator: Callable[..., Slope] | None = None
+    estimator: Callable[..., Gradients] | None = None
     of_guide: bool = False
 
 

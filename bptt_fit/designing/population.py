@@ -28,8 +28,8 @@ _FAR_BELOW = 0.2  # of the way from the worst run to the best point
 _RARE, _TRAIL = 0.2, 7  # of the members; iterations
 
 
-class Outlook(NamedTuple):
-    """What the contest knows that a single generation does not.
+class Baseline(NamedTuple):
+    """What the selection knows that a single generation does not.
 
     Attributes:
         lowest: the goal in the worst run so far.
@@ -91,7 +91,7 @@ class Population(NamedTuple):
         return jax.tree.map(lambda p, x: (p + x).astype(p.dtype), centre, shift)
 
     def learned(
-        self, centre: Params, normals: jax.Array, values: jax.Array, outlook: Outlook
+        self, centre: Params, normals: jax.Array, values: jax.Array, baseline: Baseline
     ) -> tuple[Params, Self]:
         """Each member's move of the centre, whose mean is the step; and the next population.
 
@@ -99,17 +99,17 @@ class Population(NamedTuple):
         """
         goals, (by_goal, by_guide) = values[:, 0], map(_standardised, values.T)
         # While the goal is faint, a lucky run is all that there is. Go there, and look closely.
-        is_lucky = outlook.is_faint & by_goal.any() & (jnp.mean(goals > goals.min()) < _RARE)
+        is_lucky = baseline.is_faint & by_goal.any() & (jnp.mean(goals > goals.min()) < _RARE)
         trail = jnp.where(is_lucky, _TRAIL, jnp.maximum(self.trail - 1, 0))
-        is_blind = outlook.is_faint & ~by_goal.any()
+        is_blind = baseline.is_faint & ~by_goal.any()
         is_adrift = is_blind & (trail == 0)
-        weights = jnp.where(is_adrift & outlook.heeds_guide, by_guide, by_goal)
+        weights = jnp.where(is_adrift & baseline.heeds_guide, by_guide, by_goal)
         weights = _standardised(jnp.maximum(weights, 0))
         pulls = weights[:, None] * normals / jnp.where(is_lucky, jnp.maximum(weights, 0).mean(), 1)
         share, path = self._adapted(_flat(centre), normals, weights)
 
-        too_wide = goals.mean() - outlook.lowest < _FAR_BELOW * (outlook.level - outlook.lowest)
-        shrinks = (too_wide & ~outlook.is_faint) | (is_blind & ~is_adrift)
+        too_wide = goals.mean() - baseline.lowest < _FAR_BELOW * (baseline.level - baseline.lowest)
+        shrinks = (too_wide & ~baseline.is_faint) | (is_blind & ~is_adrift)
         # With nothing to go by, spread out until the whole of the ranges is covered.
         explores = is_adrift & ~weights.any()
         share *= jnp.where(explores, _WIDEN, jnp.where(shrinks, _SHRINK, 1))

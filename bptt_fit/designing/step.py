@@ -1,4 +1,4 @@
-"""A design's step: one step of `fit_bptt` by the method whose turn it is, and then the contest."""
+"""A design's step: one of `fit_bptt`, by the method whose turn it is, and then the selection."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import optax
 
 from bptt_fit import parts, trees
-from bptt_fit.designing.account import TRIALS, Account
-from bptt_fit.designing.contest import Batch, Contest, Phase, Standing, are_equal
-from bptt_fit.designing.iteration import Findings, Iteration, Orders
+from bptt_fit.designing.iteration import Inputs, Iteration, Outputs
 from bptt_fit.designing.methods import Method
-from bptt_fit.designing.population import Outlook, Population
+from bptt_fit.designing.population import Baseline, Population
 from bptt_fit.designing.problem import Problem
+from bptt_fit.designing.reporting import TRIALS, Reporter
+from bptt_fit.designing.selection import Batch, Phase, Selection, Status, are_equal
 from bptt_fit.designing.tally import GOAL, GUIDE
-from bptt_fit.optim.auto import AutoState, Travel, auto
+from bptt_fit.optim.auto import AutoState, LeafState, auto
 from bptt_fit.pipeline import Step, StepResults, fit_bptt
 from bptt_fit.pipeline.packing import pack
 from bptt_fit.pipeline.simulation import Simulation
@@ -33,24 +33,24 @@ _RULE = auto()
 _FIRST_STEP = 0.03  # of a leaf's range
 
 
-class Rule(NamedTuple):
+class RuleState(NamedTuple):
     """The update rule's state: that of `auto`, and whether to take the plain step instead."""
 
     auto: PyTree
     is_plain: jax.Array
 
 
-class Progress(NamedTuple):
+class DesignState(NamedTuple):
     """A design's `opt_state`. `cautions` are the flags that the start raised."""
 
-    standing: Standing
+    status: Status
     population: Population
     rule: PyTree
     cautions: jax.Array
 
     def evaluation_params(self, params: Params) -> Params:
         """The best point so far."""
-        return self.standing.best
+        return self.status.best
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,15 +64,15 @@ class DesignStep(parts.Composed):
     problem: Problem
     hooks: Sequence[Callable[[Params], Params]]
     methods: Sequence[Method]
-    contest: Contest
-    account: Account
+    selection: Selection
+    reporter: Reporter
 
     @property
     def simulation(self) -> Simulation:
         """What the loop needs to know."""
         dynamics, steps = self.problem.dynamics, self.problem.steps
         return Simulation(
-            dynamics=dynamics, steps=steps, differentiates=False, verdict=self.account.verdict
+            dynamics=dynamics, steps=steps, differentiates=False, verdict=self.reporter.verdict
         )
 
     @property
@@ -99,14 +99,14 @@ class DesignStep(parts.Composed):
             },
         }
 
-    def start(self, params: Params) -> Progress:
+    def start(self, params: Params) -> DesignState:
         """The state before the first iteration."""
-        progress: Progress = jax.jit(self._start)(params)
+        progress: DesignState = jax.jit(self._start)(params)
         return progress
 
     def __call__(
-        self, params: Params, opt_state: Progress, md_state: State, aux: Any
-    ) -> tuple[Params, Progress, StepResults, Any, Params]:
+        self, params: Params, opt_state: DesignState, md_state: State, aux: Any
+    ) -> tuple[Params, DesignState, StepResults, Any, Params]:
         """The parameters that come back are the next to be tried. The best are in the state."""
         params, opt_state, results, grad = self._compiled(params, opt_state, md_state)
         return params, opt_state, results, aux, grad
@@ -122,31 +122,35 @@ class DesignStep(parts.Composed):
         simulation = Iteration(self.problem, self.methods)
         return fit_bptt(simulation, _update, None, None, hooks, limits.lower, limits.upper)
 
-    def _start(self, params: Params) -> Progress:
+    def _start(self, params: Params) -> DesignState:
         params = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), params)
         population = Population.start(params, self.lower_bounds, self.upper_bounds)
         cautions = jnp.array(list(self._cautions(params).values()), bool)
-        return Progress(self.contest.start(params), population, self._new_rule(params), cautions)
+        return DesignState(
+            self.selection.start(params), population, self._new_rule(params), cautions
+        )
 
-    def _step(self, params: Params, before: Progress, md_state: State) -> tuple[Any, ...]:
-        now = before.standing
+    def _step(self, params: Params, before: DesignState, md_state: State) -> tuple[Any, ...]:
+        now = before.status
         works = now.phase == Phase.WORK
-        searches = now.method == self.contest.search
+        searches = now.method == self.selection.search
         # The guide may be what has misled the search, so after a failure it goes without.
-        heeds_guide = now.record.failures[self.contest.search] % 2 == 0
-        outlook = Outlook(now.lowest, now.best_tally.mean[GOAL], now.is_faint, heeds_guide)
-        orders = Orders(jnp.where(works, now.method, len(self.methods)), before.population, outlook)
-        rule = Rule(before.rule, searches | ~works)
-        moved, rule, results, found, grad = self._inner(params, rule, md_state, orders)
+        heeds_guide = now.record.failures[self.selection.search] % 2 == 0
+        baseline = Baseline(now.lowest, now.best_tally.mean[GOAL], now.is_faint, heeds_guide)
+        inputs = Inputs(
+            jnp.where(works, now.method, len(self.methods)), before.population, baseline
+        )
+        rule = RuleState(before.rule, searches | ~works)
+        moved, rule, results, found, grad = self._inner(params, rule, md_state, inputs)
 
         cautions = self._cautions(params)
         known = dict(zip(cautions, before.cautions, strict=True))
-        of_rival = now.phase == Phase.TRY_RIVAL
-        doubts = {_UNFIT.format(x): of_rival & flag & ~known[x] for x, flag in cautions.items()}
-        unfit = jnp.stack([of_rival & (found.lost.mean() > 0.5), *doubts.values()]).any()
+        of_candidate = now.phase == Phase.TRY_CANDIDATE
+        doubts = {_UNFIT.format(x): of_candidate & flag & ~known[x] for x, flag in cautions.items()}
+        unfit = jnp.stack([of_candidate & (found.lost.mean() > 0.5), *doubts.values()]).any()
         stuck = ~searches & are_equal(moved, params)
-        standing = self.contest.after(now, Batch(found.values, moved, stuck, unfit))
-        after = self._handed_over(before._replace(rule=rule.auto), standing, found.population)
+        status = self.selection.after(now, Batch(found.values, moved, stuck, unfit))
+        after = self._handed_over(before._replace(rule=rule.auto), status, found.population)
 
         # Nothing can be done if the start itself cannot be simulated.
         rejected = found.lost.all() & (now.iteration == 0)
@@ -154,25 +158,25 @@ class DesignStep(parts.Composed):
         reasons = {_WORST.format(x): flag for x, flag in found.reasons.items()} | doubts
         reasons[_MISGUIDED] = found.misguided
         info = replace(results.info, **_lost(found), rejected=rejected, reasons=reasons)
-        loss, metrics = -found.values[:, GOAL, None], self._metrics(after.standing)
+        loss, metrics = -found.values[:, GOAL, None], self._metrics(after.status)
         shown = Results(results.grad, loss, results.state, cautions=known, metrics=metrics)
-        return after.standing.point, after, StepResults(info, pack(shown)), grad
+        return after.status.point, after, StepResults(info, pack(shown)), grad
 
-    def _handed_over(self, old: Progress, now: Standing, population: Population) -> Progress:
+    def _handed_over(self, old: DesignState, now: Status, population: Population) -> DesignState:
         """A method that takes over from another starts afresh, unless the best point is its own."""
         takes_over = (now.phase == Phase.WORK) & (now.work == 0) & (now.streak == 0)
-        searches = now.method == self.contest.search
-        is_new = takes_over & searches & ~are_equal(now.rival, now.centre)
+        searches = now.method == self.selection.search
+        is_new = takes_over & searches & ~are_equal(now.candidate, now.centre)
         return old._replace(
-            standing=now,
+            status=now,
             population=optax.tree.where(is_new, population.moved_on(), population),
-            rule=optax.tree.where(takes_over, self._new_rule(now.rival), old.rule),
+            rule=optax.tree.where(takes_over, self._new_rule(now.candidate), old.rule),
         )
 
     def _new_rule(self, params: Params) -> AutoState:
         """A leaf of zeros has no size by which to choose a first step, but its range has one."""
 
-        def prepared(leaf: jax.Array, low: Any, high: Any, travel: Travel) -> Travel:
+        def prepared(leaf: jax.Array, low: Any, high: Any, travel: LeafState) -> LeafState:
             span = trees.norm(jnp.where(jnp.isfinite(high - low), high - low, 0))
             reach = jnp.where(leaf.any(), 0, _FIRST_STEP * span)
             return travel._replace(reach=reach.astype(travel.reach.dtype))
@@ -186,7 +190,7 @@ class DesignStep(parts.Composed):
         cautions = self.problem.dynamics.cautions
         return cautions(params) if cautions else {}
 
-    def _metrics(self, now: Standing) -> dict[str, Any]:
+    def _metrics(self, now: Status) -> dict[str, Any]:
         by_method = partial(zip, [method.name for method in self.methods], strict=True)
         worked = now.record.iterations
         return {
@@ -206,13 +210,15 @@ class DesignStep(parts.Composed):
         }
 
 
-def _lost(found: Findings) -> dict[str, jax.Array]:
+def _lost(found: Outputs) -> dict[str, jax.Array]:
     """The entries of a step's report that are about the goal's runs."""
     loss = jnp.where(found.lost.all(), jnp.nan, -found.values[:, GOAL].mean())
     return {"loss": loss, "dropped": found.lost.sum(), "dropped_share": found.lost.mean()}
 
 
-def _update(grad: Params, state: Rule, params: Params, **extras: Any) -> tuple[Params, Rule]:
+def _update(
+    grad: Params, state: RuleState, params: Params, **extras: Any
+) -> tuple[Params, RuleState]:
     """`auto` for a gradient. The search has worked its step out itself."""
     by_auto = _RULE.update(grad, state.auto, params, **extras)
     plain = jax.tree.map(jnp.negative, grad), state.auto

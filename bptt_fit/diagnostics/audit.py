@@ -9,7 +9,7 @@ from scipy import special
 
 from bptt_fit.diagnostics import advice
 from bptt_fit.diagnostics.advice import Setup, Verdict
-from bptt_fit.diagnostics.probing import Bench, Gain, Line, Measured, confirm, search
+from bptt_fit.diagnostics.probing import Gain, Line, Measured, Runner, confirm, search
 from bptt_fit.diagnostics.trend import Trend
 from bptt_fit.diagnostics.vectors import Layout
 
@@ -31,7 +31,7 @@ class Audit:
     trend: Trend
     setup: Setup
     layout: Layout
-    bench: Bench
+    runner: Runner
     base: Measured
 
     def verdict(self) -> Verdict:
@@ -42,12 +42,12 @@ class Audit:
         rise = max(4 * self._noise, 2 * self._margin)
         lines = [
             search(
-                self.bench, self.base, d, self._span, rise, self._noise, widens=not self._is_short
+                self.runner, self.base, d, self._span, rise, self._noise, widens=not self._is_short
             )
             for d in self._directions
         ]
         for point in self._candidates(lines):
-            gain = confirm(self.bench, self.base.params, point, self._least_gain(point))
+            gain = confirm(self.runner, self.base.params, point, self._least_gain(point))
             if gain.is_sure:
                 return self._explained(gain)
         for direction, line in zip(self._directions, lines, strict=True):
@@ -124,7 +124,7 @@ class Audit:
         def changes(*entries: int) -> list[float]:
             """Of the loss on either side; empty if there is none."""
             move = np.bincount(entries, minlength=len(self._span)) * self._span / 4
-            runs = [self.bench.paired(self.base.params + side * move) for side in (1, -1)]
+            runs = [self.runner.paired(self.base.params + side * move) for side in (1, -1)]
             same = all(math.isclose(run.loss, self.base.loss, rel_tol=1e-5) for run in runs)
             return [] if same else [run.above(self.base) for run in runs]
 

@@ -33,7 +33,7 @@ class Measured(NamedTuple):
         return self.loss - base.loss
 
 
-class Bench(Protocol):
+class Runner(Protocol):
     """Runs a fit's iteration at other parameters, which it first takes within the constraints."""
 
     def paired(self, params: np.ndarray) -> Measured:
@@ -69,7 +69,7 @@ class Gain(NamedTuple):
 
 
 def search(
-    bench: Bench,
+    runner: Runner,
     base: Measured,
     direction: np.ndarray,
     span: np.ndarray,
@@ -86,7 +86,7 @@ def search(
     direction = direction / np.max(abs(direction) / span)
     reach, lines, widened = _FIRST_REACH, [], None
     for _ in range(_TRIES):
-        sides = [bench.paired(base.params + side * reach * direction) for side in (1, -1)]
+        sides = [runner.paired(base.params + side * reach * direction) for side in (1, -1)]
         changes = [side.above(base) for side in sides]
         lines.append(_parabola(base, sides, changes, span, noise))
         size = max(map(abs, changes))
@@ -122,10 +122,10 @@ def _parabola(
     )
 
 
-def confirm(bench: Bench, base: np.ndarray, other: np.ndarray, least: float) -> Gain:
+def confirm(runner: Runner, base: np.ndarray, other: np.ndarray, least: float) -> Gain:
     """Pair fresh runs at two points, until the gain is surely above zero or below `least`."""
     gains = []
-    for here, there in zip(bench.fresh(base), bench.fresh(other), strict=False):
+    for here, there in zip(runner.fresh(base), runner.fresh(other), strict=False):
         gains.append(-there.above(here))
         if not math.isfinite(gains[-1]):
             return Gain(there.params, -math.inf, 0.0, False)

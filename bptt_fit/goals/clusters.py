@@ -13,7 +13,7 @@ from scipy.sparse import csgraph
 from bptt_fit.checks import check_number
 from bptt_fit.goals import surroundings
 from bptt_fit.goals.bonding import Bonding, Graph, Groups
-from bptt_fit.goals.goal import Census, Goal
+from bptt_fit.goals.goal import Classes, Goal
 from bptt_fit.goals.isomorphism import Shape, is_copy
 from bptt_fit.md.neighborhood import geometry
 from bptt_fit.types import Params, State
@@ -104,7 +104,7 @@ class Cluster(Goal):
         least = jnp.where(labels[:, None] == self.labels, misfit, jnp.inf).min(1)
         return near.sound * least.mean(where=labels >= 0)
 
-    def _census(self, graph: Graph) -> Census:
+    def _classify(self, graph: Graph) -> Classes:
         (n, _, dimension), m = graph.dr.shape, len(self.labels)
         labels, groups = self._labels_of(n, dimension), Groups.of(graph)
         sized = (groups.size == m) & ~groups.winds
@@ -125,7 +125,7 @@ class Cluster(Goal):
             "other shapes": (groups.size == m) & ~copies,
             "larger": groups.size > m,
         }
-        return Census(jnp.where(copies, groups.root, -1), others)
+        return Classes(jnp.where(copies, groups.root, -1), others)
 
     @cached_property
     def _wanted(self) -> tuple[Shape, np.ndarray]:

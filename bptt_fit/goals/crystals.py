@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from bptt_fit.goals.bonding import MOST_BONDS, SHELL, Bonding, Graph
-from bptt_fit.goals.goal import Census, Goal
+from bptt_fit.goals.goal import Classes, Goal
 from bptt_fit.goals.lattices import NAMED, Lattice
 from bptt_fit.goals.surroundings import FADE
 from bptt_fit.md.neighborhood import geometry
@@ -89,7 +89,7 @@ class Crystal(Goal):
         width = _JITTER * nearest * stretch ** (1 / len(box))
         return sites + np.random.default_rng(0).normal(0, width, (_FRAMES, *sites.shape))
 
-    def _census(self, graph: Graph) -> Census:
+    def _classify(self, graph: Graph) -> Classes:
         self._checked(graph.cell.dimension)
         templates = [*self._sites, *self._rivals.values()]
         errors = jnp.stack([_angle_error(graph, angles) for angles in templates])
@@ -100,7 +100,7 @@ class Crystal(Goal):
             "too few bonds": (nearest < 0) & (graph.degree < fewest),
             "disordered": (nearest < 0) & (graph.degree >= fewest),
         }
-        return Census(jnp.where(finished, 0, -1), others)
+        return Classes(jnp.where(finished, 0, -1), others)
 
     @cached_property
     def _sites(self) -> list[np.ndarray]:

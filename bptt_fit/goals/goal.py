@@ -16,8 +16,8 @@ from bptt_fit.parts import Composed
 from bptt_fit.types import Params, State
 
 
-class Census(NamedTuple):
-    """Each particle's fate.
+class Classes(NamedTuple):
+    """What each particle is part of.
 
     Attributes:
         structure: `[n]`: the finished structure that it is part of, as a number; else -1.
@@ -37,7 +37,7 @@ class Goal(Composed):
     def __call__(self, params: Params, state: State) -> jax.Array:
         """The share. It is NaN if a particle has more neighbours than there is room for."""
         graph = self.bonding.graph(params, state)
-        return graph.sound * jnp.mean(self._census(graph).structure >= 0)
+        return graph.sound * jnp.mean(self._classify(graph).structure >= 0)
 
     def in_frames(self, frames: Mapping[str, Any], params: Params = None) -> np.ndarray:
         """The share in each of the frames of `md.sample`, or of a run's `evaluation`.
@@ -59,13 +59,13 @@ class Goal(Composed):
     def by_products(self, params: Params, state: State) -> dict[str, jax.Array]:
         """The shares of the particles that are in anything else. With the goal's, they sum to 1."""
         graph = self.bonding.graph(params, state)
-        return {k: graph.sound * x.mean() for k, x in self._census(graph).by_products.items()}
+        return {k: graph.sound * x.mean() for k, x in self._classify(graph).by_products.items()}
 
     def structures(self, params: Params, state: State) -> dict[str, jax.Array]:
         """For pictures: each particle's `structure` `[n]` and `bonds` `[n, slot]`; -1 for none."""
         graph = self.bonding.graph(params, state)
         bonds = -jnp.sort(-jnp.where(graph.bonded, graph.neighbor, -1))
-        return {"structure": self._census(graph).structure, "bonds": bonds}
+        return {"structure": self._classify(graph).structure, "bonds": bonds}
 
     @abstractmethod
     def guide(self, params: Params, state: State) -> jax.Array:
@@ -76,4 +76,4 @@ class Goal(Composed):
         return None
 
     @abstractmethod
-    def _census(self, graph: Graph) -> Census: ...
+    def _classify(self, graph: Graph) -> Classes: ...

@@ -9,7 +9,7 @@ import numpy as np
 
 from bptt_fit.checks import check_count
 from bptt_fit.goals.bonding import Bonding, Graph, Groups
-from bptt_fit.goals.goal import Census, Goal
+from bptt_fit.goals.goal import Classes, Goal
 from bptt_fit.goals.surroundings import distance_misfit
 from bptt_fit.md.neighborhood import geometry
 from bptt_fit.types import Params, State
@@ -51,7 +51,7 @@ class Rings(Goal):
         corners = np.stack([np.cos(angle), np.sin(angle)], 1) * length / 2 / np.sin(np.pi / self.m)
         return distance_misfit(state, corners, length)[:, 0].mean()
 
-    def _census(self, graph: Graph) -> Census:
+    def _classify(self, graph: Graph) -> Classes:
         self._check(len(graph.neighbor))
         groups = Groups.of(graph)
         closed = groups.all(graph.degree == 2) & ~groups.winds
@@ -63,7 +63,7 @@ class Rings(Goal):
             "branched": ~unbranched,
             "alone": groups.size == 1,
         }
-        return Census(jnp.where(closed & (groups.size == self.m), groups.root, -1), others)
+        return Classes(jnp.where(closed & (groups.size == self.m), groups.root, -1), others)
 
     def _check(self, n: int) -> None:
         if n < self.m:

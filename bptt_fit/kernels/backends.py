@@ -10,7 +10,7 @@ import jax
 from bptt_fit.kernels import compiler, loading, reference
 from bptt_fit.kernels.binding import Rules
 from bptt_fit.kernels.graph import UnsupportedError
-from bptt_fit.kernels.lists import Layout
+from bptt_fit.kernels.lists import Chunking
 from bptt_fit.kernels.plan import Backend
 
 _LOSS: dict[str | None, str] = {
@@ -26,18 +26,18 @@ def prepare(backend: Backend, dtype: Any) -> None:
         loading.start_runtime(dtype)
 
 
-class Ways(NamedTuple):
+class Implementations(NamedTuple):
     """How an operation can be done: by routines on a CPU or an accelerator, or by plain JAX."""
 
     fused: Rules
-    plain: Callable[[Layout], Rules]
+    plain: Callable[[Chunking], Rules]
     dense: Rules | None = None
 
 
-def choose(backend: Backend, ways: Ways, platform: str | None) -> Rules:
+def choose(backend: Backend, options: Implementations, platform: str | None) -> Rules:
     """Routines where they can run, and else plain JAX. Off the CPU, no back end is an error."""
-    plain = ways.plain(reference.ACCELERATOR if platform == "accelerator" else reference.CPU)
-    generated = {"cpu": ways.fused, "accelerator": ways.dense, None: None}[platform]
+    plain = options.plain(reference.ACCELERATOR if platform == "accelerator" else reference.CPU)
+    generated = {"cpu": options.fused, "accelerator": options.dense, None: None}[platform]
     if generated is None or backend == "xla":
         return plain
 

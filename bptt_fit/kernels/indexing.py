@@ -13,19 +13,19 @@ from bptt_fit.kernels.arrays import Lanes, tabulate
 from bptt_fit.kernels.graph import ONE, ZERO, Graph, UnsupportedError, Value
 
 
-class Source(NamedTuple):
+class Indexed(NamedTuple):
     """An array that is indexed. `read(start, offset)` is its flat element `start + offset`."""
 
     shape: tuple[int, ...]
     read: Callable[[Value, int], Value]
 
 
-def whole(source: Source) -> Lanes:
+def whole(source: Indexed) -> Lanes:
     offsets = np.arange(math.prod(source.shape)).reshape(source.shape)
     return tabulate(source.shape, lambda index: source.read(ZERO, int(offsets[index])))
 
 
-def from_lanes(g: Graph, array: Lanes) -> Source:
+def from_lanes(g: Graph, array: Lanes) -> Indexed:
     """An array that lives in registers, and so is indexed by a chain of selections."""
     flat = array.ravel()
 
@@ -35,7 +35,7 @@ def from_lanes(g: Graph, array: Lanes) -> Source:
             found = g.where(start, "==", Value(float(position)), flat[offset + position], found)
         return found
 
-    return Source(array.shape, read)
+    return Indexed(array.shape, read)
 
 
 def clamped(g: Graph, index: Value, last: int) -> Value:
@@ -55,7 +55,7 @@ def extents(name: str, shape: Sequence[int], params: dict[str, Any]) -> list[Any
 
 
 def _window(
-    g: Graph, source: Source, starts: Sequence[Value], sizes: Sequence[int]
+    g: Graph, source: Indexed, starts: Sequence[Value], sizes: Sequence[int]
 ) -> tuple[Callable[[Sequence[int]], Value], Value]:
     """A reader of the window at `starts`, moved inside as XLA does, and whether it lay inside."""
     strides = [math.prod(source.shape[axis + 1 :]) for axis in range(len(sizes))]
@@ -67,14 +67,14 @@ def _window(
     return lambda index: source.read(flat, int(np.dot(index, strides))), inside
 
 
-def dynamic_slice(g: Graph, source: Source, *starts: Lanes, slice_sizes: Any) -> Lanes:
+def dynamic_slice(g: Graph, source: Indexed, *starts: Lanes, slice_sizes: Any) -> Lanes:
     read, _ = _window(g, source, [start[()] for start in starts], slice_sizes)
     return tabulate(slice_sizes, read)
 
 
 def gather(
     g: Graph,
-    source: Source,
+    source: Indexed,
     indices: Lanes,
     *,
     dimension_numbers: lax.GatherDimensionNumbers,

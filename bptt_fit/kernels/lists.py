@@ -19,7 +19,7 @@ _MOST_TRIPLETS, _MOST_TRIPLETS_AT_ONCE = 2**30, 2**18
 
 
 @dataclass(frozen=True)
-class Layout:
+class Chunking:
     """How the work is cut up.
 
     A list has far more room than it usually needs, so it is visited in chunks and the empty ones
@@ -61,7 +61,7 @@ class ItemList(ABC):
         """`total`, after `add` has taken each chunk."""
 
 
-def item_list(group: Group, n: int, cell: Cell, layout: Layout) -> ItemList:
+def item_list(group: Group, n: int, cell: Cell, layout: Chunking) -> ItemList:
     match group:
         case Listed():
             return _Fixed(tuple(jnp.unstack(jnp.asarray(group.indices), axis=1)), True)

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from bptt_fit.kernels import dense, fused, moving, reference
-from bptt_fit.kernels.backends import Ways, choose
+from bptt_fit.kernels.backends import Implementations, choose
 from bptt_fit.kernels.binding import bind
 from bptt_fit.kernels.plan import Integration, Plan
 
 
 def energy(plan: Plan) -> tuple[jax.Array, jax.Array]:
     """The total energy, and whether a list overflowed. No pass may give forces."""
-    ways = Ways(fused.ENERGY, reference.energy_rules)
-    total, overflow = _of_passes(plan, ways, plan.weights.shape)
+    implementations = Implementations(fused.ENERGY, reference.energy_rules)
+    total, overflow = _of_passes(plan, implementations, plan.weights.shape)
     return _spoilt(plan, total + _whole_energy(plan, plan.coordinates), overflow)
 
 
@@ -38,11 +38,11 @@ def _spoilt(plan: Plan, value: jax.Array, overflow: jax.Array) -> tuple[jax.Arra
     return value * jnp.where(spoilt, jnp.nan, 1).astype(value.dtype), overflow > 0
 
 
-def _of_passes(plan: Plan, ways: Ways, shape: tuple[int, ...]) -> Any:
+def _of_passes(plan: Plan, implementations: Implementations, shape: tuple[int, ...]) -> Any:
     shapes = [jax.ShapeDtypeStruct(x, plan.coordinates.dtype) for x in (shape, ())]
     if not plan.passes:
         return [jnp.zeros_like(x) for x in shapes]
-    chooser = partial(choose, plan.backend, ways)
+    chooser = partial(choose, plan.backend, implementations)
     return bind(chooser, replace(plan, whole=()), shapes, [])
 
 
@@ -53,14 +53,18 @@ def _whole_energy(plan: Plan, coordinates: jax.Array) -> jax.Array:
 
 def _forces(plan: Plan) -> tuple[jax.Array, jax.Array]:
     q = plan.coordinates
-    force, overflow = _of_passes(plan, Ways(fused.FORCES, reference.force_rules), q.shape)
+    force, overflow = _of_passes(
+        plan, Implementations(fused.FORCES, reference.force_rules), q.shape
+    )
     return force - jax.grad(_whole_energy, 1)(plan, q), overflow
 
 
 def _in_one_call(run: Integration) -> Any:
     like = partial(jax.ShapeDtypeStruct, dtype=run.momenta.dtype)
-    ways = Ways(fused.RUN, reference.run_rules, dense.RUN if dense.suits(run) else None)
-    chooser = partial(choose, run.plan.backend, ways)
+    implementations = Implementations(
+        fused.RUN, reference.run_rules, dense.RUN if dense.suits(run) else None
+    )
+    chooser = partial(choose, run.plan.backend, implementations)
     rows = like(run.result_shape)
     return bind(chooser, run, [rows, rows, like(())], [like(run.tape_shape)])
 

@@ -53,7 +53,7 @@ class Picks:
         self._places: dict[int, tuple[Uniform, Value, int]] = {}
         self._merged = cache(self._merge)
 
-    def source(self, picked: Picked) -> indexing.Source:
+    def source(self, picked: Picked) -> indexing.Indexed:
         """The row, to be indexed."""
         graph, first, stride = self._graph, Value(0.0), math.prod(picked.shape)
         for index in reversed(picked.indices):
@@ -62,7 +62,7 @@ class Picks:
                 stride * index.extent,
             )
         read = lambda start, offset: self._read(picked.table, graph.add(first, start), offset)
-        return indexing.Source(picked.shape, read)
+        return indexing.Indexed(picked.shape, read)
 
     def of_starts(self, starts: Lanes, extents: Any, aval: Any) -> Picked | None:
         """The starts of a window, each of which is first moved to below its extent."""

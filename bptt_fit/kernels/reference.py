@@ -15,11 +15,11 @@ from jax import lax
 
 from bptt_fit.kernels import moving
 from bptt_fit.kernels.binding import Arrays, Rules, Varied
-from bptt_fit.kernels.lists import Chunk, ItemList, Layout, item_list
+from bptt_fit.kernels.lists import Chunk, Chunking, ItemList, item_list
 from bptt_fit.kernels.plan import Gives, Integration, Plan
 
-CPU = Layout(all_pairs_up_to=32, chunks=32)
-ACCELERATOR = Layout(all_pairs_up_to=256, chunks=4)
+CPU = Chunking(all_pairs_up_to=32, chunks=32)
+ACCELERATOR = Chunking(all_pairs_up_to=256, chunks=4)
 
 _SKIN = 0.12  # of the cutoff
 # Among so few particles, a search at every step costs less than the pairs in a skin.
@@ -37,7 +37,7 @@ class _Lists:
     found: list[Any]
 
     @classmethod
-    def empty(cls, plan: Plan, layout: Layout) -> Self:
+    def empty(cls, plan: Plan, layout: Chunking) -> Self:
         lists = [item_list(x, len(plan.coordinates), plan.cell, layout) for x in plan.groups]
         return cls(lists, [one.empty() for one in lists])
 
@@ -157,7 +157,7 @@ def _force_bar(plan_of: Callable[[Any], Plan], x: Any, lists: _Lists, direction:
     return _reversed(plan, lists, x, first, jax.grad(work, (0, 1)), zeros)
 
 
-def _lists_now(plan: Plan, layout: Layout) -> _Lists:
+def _lists_now(plan: Plan, layout: Chunking) -> _Lists:
     return _Lists.empty(plan, layout).refreshed(plan, skin=0)
 
 
@@ -165,7 +165,7 @@ def _unless(overflowed: jax.Array, bars: Arrays) -> Arrays:
     return [jnp.where(overflowed, jnp.nan, x) for x in bars]
 
 
-def _energy(layout: Layout, plan: Plan, record: bool) -> tuple[Arrays, Arrays]:
+def _energy(layout: Chunking, plan: Plan, record: bool) -> tuple[Arrays, Arrays]:
     lists, zero = _lists_now(plan, layout), jnp.zeros_like(plan.weights)
     first = partial(_visit, plan, None)
     densities = lists.summed(first, _no_densities(plan), plan, plan.first_passes)
@@ -173,7 +173,7 @@ def _energy(layout: Layout, plan: Plan, record: bool) -> tuple[Arrays, Arrays]:
     return [total, lists.overflowed.astype(zero.dtype)], []
 
 
-def _energy_adjoint(layout: Layout, varied: Varied, tape: Arrays, cotangents: Arrays) -> Arrays:
+def _energy_adjoint(layout: Chunking, varied: Varied, tape: Arrays, cotangents: Arrays) -> Arrays:
     plan = varied.inputs
     visit = lambda values, *rest: _visit(varied.rebuild(values), *rest)
     first = lambda values, index, chunk: visit(values, None, index, chunk)
@@ -183,12 +183,12 @@ def _energy_adjoint(layout: Layout, varied: Varied, tape: Arrays, cotangents: Ar
     return _unless(lists.overflowed, bars)
 
 
-def _forces(layout: Layout, plan: Plan, record: bool) -> tuple[Arrays, Arrays]:
+def _forces(layout: Chunking, plan: Plan, record: bool) -> tuple[Arrays, Arrays]:
     lists = _lists_now(plan, layout)
     return [_force(plan, lists), lists.overflowed.astype(plan.coordinates.dtype)], []
 
 
-def _forces_adjoint(layout: Layout, varied: Varied, tape: Arrays, cotangents: Arrays) -> Arrays:
+def _forces_adjoint(layout: Chunking, varied: Varied, tape: Arrays, cotangents: Arrays) -> Arrays:
     lists = _lists_now(varied.inputs, layout)
     bars = _force_bar(varied.rebuild, varied.values, lists, cotangents[0])
     return _unless(lists.overflowed, bars)
@@ -199,7 +199,7 @@ def _follow(empty: _Lists, found: list[Any], plan: Plan) -> _Lists:
     return replace(empty, found=found).refreshed(plan, skin)
 
 
-def _run(layout: Layout, run: Integration, record: bool) -> tuple[Arrays, Arrays]:
+def _run(layout: Chunking, run: Integration, record: bool) -> tuple[Arrays, Arrays]:
     empty = _Lists.empty(run.plan, layout)
 
     def one_stage(carry: Any, stage: jax.Array) -> Any:
@@ -216,7 +216,7 @@ def _run(layout: Layout, run: Integration, record: bool) -> tuple[Arrays, Arrays
     return [*moving.result(run, (q, p), path), overflowed.astype(q.dtype)], tape
 
 
-def _run_adjoint(layout: Layout, varied: Varied, tape: Arrays, cotangents: Arrays) -> Arrays:
+def _run_adjoint(layout: Chunking, varied: Varied, tape: Arrays, cotangents: Arrays) -> Arrays:
     run, values = varied.inputs, varied.values
     empty = _Lists.empty(run.plan, layout)
 
@@ -244,13 +244,13 @@ def _run_adjoint(layout: Layout, varied: Varied, tape: Arrays, cotangents: Array
     return _unless(start[4], jax.vjp(starting, values)[1](start[:3])[0])
 
 
-def energy_rules(layout: Layout) -> Rules:
+def energy_rules(layout: Chunking) -> Rules:
     return Rules(partial(_energy, layout), partial(_energy_adjoint, layout))
 
 
-def force_rules(layout: Layout) -> Rules:
+def force_rules(layout: Chunking) -> Rules:
     return Rules(partial(_forces, layout), partial(_forces_adjoint, layout))
 
 
-def run_rules(layout: Layout) -> Rules:
+def run_rules(layout: Chunking) -> Rules:
     return Rules(partial(_run, layout), partial(_run_adjoint, layout))

@@ -249,9 +249,9 @@ class Translator:
         if not isinstance(x, Uniform):
             return x
         _check_unrollable(x.aval)
-        return indexing.whole(indexing.Source(x.aval.shape, partial(self._read, x)))
+        return indexing.whole(indexing.Indexed(x.aval.shape, partial(self._read, x)))
 
-    def _source(self, x: Array, aval: Any, window: Sequence[int]) -> indexing.Source:
+    def _source(self, x: Array, aval: Any, window: Sequence[int]) -> indexing.Indexed:
         if isinstance(x, Picked):
             return self._picks.source(x)
         is_few = math.prod(aval.shape) * math.prod(window) <= _MOST_SELECTIONS
@@ -265,7 +265,7 @@ class Translator:
                 return element
             return self._read(table, start, offset)
 
-        return indexing.Source(aval.shape, read)
+        return indexing.Indexed(aval.shape, read)
 
     def _read(self, table: Uniform, start: Value, offset: int) -> Value:
         if start.is_constant:

@@ -19,7 +19,7 @@ MAX_KINDS = 32
 POINTS = 2000
 
 
-class Setting(NamedTuple):
+class Conditions(NamedTuple):
     """What decides a table's range. `start` draws the particles' first positions."""
 
     cell: Cell

@@ -66,8 +66,8 @@ def strained(how: strain.Strain) -> Quantity:
 ENERGY = Quantity(kernels.energy, lambda term, n: term.sums(n))
 SAMPLED_ENERGY = Quantity(kernels.energy, lambda term, n: term.sampled_sums(n))
 FORCES = Quantity(kernels.forces, lambda term, n: term.force_sums(n))
-VIRIAL = strained(strain.Uniform())
-VIRIAL_TENSOR = {dimension: strained(strain.Uniform(dimension)) for dimension in (2, 3)}
+VIRIAL = strained(strain.UniformStrain())
+VIRIAL_TENSOR = {dimension: strained(strain.UniformStrain(dimension)) for dimension in (2, 3)}
 
 _probed: WeakKeyDictionary[Term, bool] = WeakKeyDictionary()
 """The terms that have passed their probes, and whether with true values rather than stand-ins."""

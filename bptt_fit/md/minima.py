@@ -15,9 +15,9 @@ from bptt_fit.checks import check_number
 from bptt_fit.kernels import noise
 from bptt_fit.md import arguments, interactions, solvers
 from bptt_fit.md.interactions import Interaction
+from bptt_fit.md.local_enthalpy import LocalEnthalpy
 from bptt_fit.md.neighborhood import geometry
 from bptt_fit.md.state import Particles
-from bptt_fit.md.surroundings import Surroundings
 from bptt_fit.md.terms.whole import reads_sides
 from bptt_fit.types import Flags, Params
 
@@ -111,7 +111,7 @@ def _minimum(
 ) -> tuple[Particles, Flags]:
     dtype, d = coordinates.dtype, cell.dimension
     pressure = None if pressure is None else jnp.asarray(pressure, dtype)
-    there, flags = _relaxed(Surroundings.of(interaction, params, coordinates, cell, pressure))
+    there, flags = _relaxed(LocalEnthalpy.of(interaction, params, coordinates, cell, pressure))
     there = there.followed()
     position, turns = jnp.split(interactions.spoilt(there.unwrapped, flags), [d], 1)
     is_body, one, words = turns.size > 0, jnp.ones((), dtype), jnp.zeros(2, jnp.uint32)
@@ -136,7 +136,7 @@ def _stiffness(
     interaction: Interaction, params: Params, coordinates: jax.Array, cell: Cell
 ) -> tuple[jax.Array, Flags]:
     d, slanted = cell.dimension, replace(cell, box=cell.vectors)
-    there, flags = _relaxed(Surroundings.of(interaction, params, coordinates, slanted))
+    there, flags = _relaxed(LocalEnthalpy.of(interaction, params, coordinates, slanted))
     rows, columns = map(np.array, _VOIGT[d])
     units = np.eye(d)[rows, :, None] * np.eye(d)[columns, None]
     strains = jnp.asarray((units + units.mT) / 2, coordinates.dtype)
@@ -162,7 +162,7 @@ def _stiffness(
     return interactions.spoilt((second + in_voigt(carried).T) / there.cell.volume, flags), flags
 
 
-def _relaxed(start: Surroundings) -> tuple[Surroundings, Flags]:
+def _relaxed(start: LocalEnthalpy) -> tuple[LocalEnthalpy, Flags]:
     """At the minimum. It keeps the derivatives of `start`, as if the way there were a constant."""
     eps = float(jnp.finfo(start.coordinates.dtype).eps)
     shake = noise.normal(

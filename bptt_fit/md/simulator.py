@@ -197,8 +197,8 @@ class Simulator(Composed, ManySteps):
         found |= ellipsoids.describe(at_start, self.cell.dimension)
         for term in terms:
             found |= term.describe(at_start, self.cell.dimension)
-        setting = curves.Setting(self.cell, float(self.bath(params)), self._some_start)
-        found |= tables.of_curves(terms, at_start, setting)
+        conditions = curves.Conditions(self.cell, float(self.bath(params)), self._some_start)
+        found |= tables.of_curves(terms, at_start, conditions)
         constants = {
             "box": self.cell.box,
             **({} if all(self.cell.periodic) else {"periodic": self.cell.periodic}),

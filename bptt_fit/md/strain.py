@@ -83,7 +83,7 @@ class Strain(ABC):
 
 
 @dataclass(frozen=True)
-class Uniform(Strain):
+class UniformStrain(Strain):
     """Each vector v becomes v (1 + ε).
 
     Attributes:

@@ -36,11 +36,13 @@ def describe(terms: tuple[Term, ...], params: Params, n: int, dimension: int) ->
     return species.describe(labels, first, kind)
 
 
-def of_curves(terms: tuple[Term, ...], params: Params, setting: curves.Setting) -> dict[str, Any]:
+def of_curves(
+    terms: tuple[Term, ...], params: Params, conditions: curves.Conditions
+) -> dict[str, Any]:
     """`model/curves`. A second term of one kind is `bonds_2`, and so on."""
     found, seen = {}, Counter[str]()
     for term in terms:
-        for name, table in term.tables(params, setting).items():
+        for name, table in term.tables(params, conditions).items():
             seen[name] += 1
             found[name if seen[name] == 1 else f"{name}_{seen[name]}"] = table
     return {"curves": found} if found else {}

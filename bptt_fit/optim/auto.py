@@ -10,7 +10,7 @@ import optax
 
 from bptt_fit import trees
 from bptt_fit.checks import check_number
-from bptt_fit.optim.haste import Haste
+from bptt_fit.optim.acceleration import Acceleration
 from bptt_fit.optim.nesting import nestable
 from bptt_fit.optim.settings import require_params, require_state
 from bptt_fit.pipeline import Objective
@@ -24,10 +24,10 @@ _TURNS_TO_HALVE = 4
 _MOST_LOST = 0.25  # of a leaf's norm, in one step
 _NEAR_ZERO = 0.01  # of its starting norm
 
-Hasten: TypeAlias = Callable[[Haste, jax.Array, jax.Array], Haste]
+Accelerate: TypeAlias = Callable[[Acceleration, jax.Array, jax.Array], Acceleration]
 
 
-class Travel(NamedTuple):
+class LeafState(NamedTuple):
     """What `auto` keeps of one leaf.
 
     Attributes:
@@ -37,7 +37,7 @@ class Travel(NamedTuple):
         slope: their moving average.
         turns: how many of them opposed that average.
         steady: whether the last one was close to that average.
-        haste: what speeds it up on a long slope.
+        acceleration: what speeds it up on a long slope.
     """
 
     origin: jax.Array
@@ -46,16 +46,16 @@ class Travel(NamedTuple):
     slope: jax.Array
     turns: jax.Array
     steady: jax.Array
-    haste: Haste
+    acceleration: Acceleration
 
     @property
     def move(self) -> jax.Array:
-        """The next step, before any haste or limit."""
+        """The next step, before any acceleration or limit."""
         return -self.reach / (1 + self.turns / _TURNS_TO_HALVE) * (self.slope / self.steepness)
 
 
 class AutoState(NamedTuple):
-    """The state of `auto`: a `Travel` for each leaf."""
+    """The state of `auto`: a `LeafState` for each leaf."""
 
     travels: Params
 
@@ -94,35 +94,44 @@ def auto(first_step: float = 0.1) -> optax.GradientTransformationExtraArgs:
         require_params("auto", params)
         require_state("auto", state, AutoState)
         point, grad = jax.tree.map(trees.widen, (params, updates))
-        hasten: Hasten = partial(Haste.after, loss=value, truncated=False)
+        accelerate: Accelerate = partial(Acceleration.after, loss=value, truncated=False)
         if isinstance(value_fn, Objective):
             # A relative entropy may fall for ever, as wells deepen, and has no value to show it.
-            hasten = partial(Haste.after, loss=value, truncated=value_fn.truncated)
-            hasten = hasten if value_fn.loss_is_known else lambda haste, *_: haste
+            accelerate = partial(Acceleration.after, loss=value, truncated=value_fn.truncated)
+            accelerate = (
+                accelerate if value_fn.loss_is_known else lambda acceleration, *_: acceleration
+            )
             free = jax.tree.map(lambda _: True, params) if value_fn.free is None else value_fn.free
             grad = value_fn.constraints.tangent(point, free)[1](grad)
-        advanced = partial(_advanced, first_step, value, hasten)
+        advanced = partial(_advanced, first_step, value, accelerate)
         travels = jax.tree.map(advanced, point, grad, state.travels)
         return jax.tree.map(_step, params, grad, travels), AutoState(travels)
 
     return nestable(init, update)
 
 
-def _unmoved(leaf: Any) -> Travel:
+def _unmoved(leaf: Any) -> LeafState:
     origin = trees.widen(leaf)
     zero, zeros = jnp.zeros((), origin.dtype), jnp.zeros_like(origin)
-    return Travel(origin, zero, zero, zeros, zero, jnp.zeros((), bool), Haste.start(origin))
+    return LeafState(
+        origin, zero, zero, zeros, zero, jnp.zeros((), bool), Acceleration.start(origin)
+    )
 
 
 def _advanced(
-    share: float, loss: Any, hasten: Hasten, point: jax.Array, grad: jax.Array, old: Travel
-) -> Travel:
+    share: float,
+    loss: Any,
+    accelerate: Accelerate,
+    point: jax.Array,
+    grad: jax.Array,
+    old: LeafState,
+) -> LeafState:
     norm, size, begun = trees.norm(grad), trees.norm(point), old.reach > 0
     to_zero = jnp.where(jnp.abs(loss) > 0, jnp.abs(loss) / norm, jnp.inf)
     scale = jnp.where(size > 0, size, jnp.where(jnp.isfinite(to_zero), to_zero, 1))
     steady = trees.norm(grad - old.slope) < _UNCHANGED * norm
     too_slow = steady & old.steady  # once is often chance
-    new = Travel(
+    new = LeafState(
         old.origin,
         jnp.where(
             begun,
@@ -135,15 +144,15 @@ def _advanced(
         jnp.where(begun, _MOMENTUM * old.slope + (1 - _MOMENTUM) * grad, grad),
         old.turns + (jnp.vdot(grad / norm, old.slope) < 0),
         steady,
-        old.haste,
+        old.acceleration,
     )
-    pace = trees.norm(new.move) / size
-    new = new._replace(haste=hasten(old.haste, grad / norm, pace))
+    relative = trees.norm(new.move) / size
+    new = new._replace(acceleration=accelerate(old.acceleration, grad / norm, relative))
     return jax.tree.map(lambda a, b: jnp.where(norm == 0, b, a).astype(b.dtype), new, old)
 
 
-def _step(leaf: Any, grad: jax.Array, travel: Travel) -> jax.Array:
-    move = jnp.where(trees.norm(grad) == 0, 0, travel.haste.factor * travel.move)
+def _step(leaf: Any, grad: jax.Array, travel: LeafState) -> jax.Array:
+    move = jnp.where(trees.norm(grad) == 0, 0, travel.acceleration.factor * travel.move)
     start, share = trees.norm(travel.origin), jnp.where(jnp.vdot(move, leaf) < 0, _MOST_LOST, 1)
     excess = trees.norm(move) / (share * jnp.maximum(trees.norm(leaf), _NEAR_ZERO * start))
     return (move / jnp.where((start > 0) & (excess > 1), excess, 1)).astype(jnp.result_type(leaf))

@@ -13,7 +13,6 @@ from bptt_fit.optim import sources
 from bptt_fit.optim.blocks import Blocks
 from bptt_fit.optim.curvature import Average, Metric
 from bptt_fit.optim.nesting import nestable
-from bptt_fit.optim.pace import Pace, is_aligned, room
 from bptt_fit.optim.settings import (
     Scheduled,
     check_period,
@@ -24,6 +23,7 @@ from bptt_fit.optim.settings import (
     value_at,
 )
 from bptt_fit.optim.signature import Signature, listing, require_same, signature
+from bptt_fit.optim.step_control import StepControl, is_aligned, room
 from bptt_fit.pipeline import Objective
 from bptt_fit.pipeline.constraints import only
 from bptt_fit.types import Params
@@ -155,7 +155,7 @@ class KFACState(NamedTuple):
     metric: Metric
     velocity: Params
     forecast: Forecast
-    pace: Pace
+    control: StepControl
 
     def describe(self) -> list[str]:
         """A line for each block."""
@@ -195,7 +195,7 @@ class _KFAC:
             metric=Metric(optax.tree.zeros_like(average.factors), number(0), free),
             velocity=optax.tree.zeros_like(params, dtype),
             forecast=Forecast(number(0), number(0), number(1)),
-            pace=Pace.start(params, dtype),
+            control=StepControl.start(params, dtype),
         )
 
     def update(
@@ -248,19 +248,21 @@ class _KFAC:
         unit = jax.tree.map(lambda g: -g / jnp.where(steepness > 0, steepness, 1), pull)
         direction = metric.solve(blocks, unit, *objective.constraints.tangent(point, free))
         full, extent = steepness / metric.scale, metric.norm(blocks, direction)
-        carried, pace = only(free, state.velocity), state.pace
+        carried, control = only(free, state.velocity), state.control
         aligned = is_aligned(direction, carried, stiffness)
-        pace = pace.counted(aligned)
-        rate = pace.rate if self.learning_rate is None else value_at(self.learning_rate, count)
+        control = control.counted(aligned)
+        rate = control.rate if self.learning_rate is None else value_at(self.learning_rate, count)
 
-        radii = pace.radii(point, stiffness, direction, carried, full * extent * metric.scale**0.5)
+        radii = control.radii(
+            point, stiffness, direction, carried, full * extent * metric.scale**0.5
+        )
         rooms = room(self._limits(radii, rate, source.is_squared), direction)
         length = jnp.fmin(rate * full, optax.tree.min(rooms))
         if self.kl_clip is not None:
             length = jnp.minimum(length, jnp.sqrt(self.kl_clip / metric.scale) / extent)
         step = optax.tree.scale(jnp.where((extent == 0) | (rate == 0), 0, length), direction)
         reached = jax.tree.map(lambda x: 2 * length > x, rooms)
-        pace = pace._replace(radius=radii, reached=reached, stiffness=stiffness)
+        control = control._replace(radius=radii, reached=reached, stiffness=stiffness)
         if self.damping is None and not self.adapt_damping:
             forecast = forecast.eased(aligned & (length == rate * full))
         velocity = widen(optax.tree.add_scale(step, value_at(self.momentum, count), carried))
@@ -272,7 +274,7 @@ class _KFAC:
                 change += metric.scale * metric.norm(blocks, move) ** 2 / 2
             forecast = forecast._replace(change=change)
         state = KFACState(
-            optax.safe_increment(count), state.blocks, average, metric, velocity, forecast, pace
+            optax.safe_increment(count), state.blocks, average, metric, velocity, forecast, control
         )
         return jax.tree.map(lambda v, p: v.astype(jnp.result_type(p)), velocity, params), state
 

@@ -53,7 +53,7 @@ def lbfgs(
     return fp32_master(optax.GradientTransformationExtraArgs(rule.init, rule.update))
 
 
-class Visit(NamedTuple):
+class Point(NamedTuple):
     """A point, and the gradient there, less what hooks would undo."""
 
     params: Params
@@ -65,7 +65,7 @@ class LBFGSState(NamedTuple):
 
     iteration: jax.Array
     history: History
-    last: Visit | None
+    last: Point | None
     search: optax.ZoomLinesearchInfo | None
     stalled: jax.Array | None = None
 
@@ -83,7 +83,7 @@ class _LBFGS:
     def init(self, params: Params) -> LBFGSState:
         count, history = jnp.zeros((), jnp.int32), History.empty(params, self.memory_size)
         if self.learning_rate is not None:
-            last = Visit(optax.tree.zeros_like(params), optax.tree.zeros_like(params))
+            last = Point(optax.tree.zeros_like(params), optax.tree.zeros_like(params))
             return LBFGSState(count, history, last, None)
         errors = (jnp.zeros((), jnp.float32) for _ in range(2))
         search = optax.ZoomLinesearchInfo(jnp.zeros((), jnp.int32), *errors)
@@ -183,8 +183,8 @@ class _LBFGS:
         return moved, new, (t > 0) & trees.all_finite((end.value, grad))
 
 
-def _visit(project: Any, params: Params, grad: Params) -> Visit:
-    return Visit(params, jax.vjp(project, params)[1](grad)[0])
+def _visit(project: Any, params: Params, grad: Params) -> Point:
+    return Point(params, jax.vjp(project, params)[1](grad)[0])
 
 
 def _direction(

@@ -30,7 +30,7 @@ from bptt_fit.runs.definition.experiment import Experiment, simulation_of, with_
 from bptt_fit.runs.definition.settings import resolve
 from bptt_fit.runs.definition.setup import layout_of, setup_of
 from bptt_fit.runs.loop.iteration import Stream, replica_shapes, start, stream_key, supplier
-from bptt_fit.runs.loop.watch import raised
+from bptt_fit.runs.loop.monitoring import raised
 from bptt_fit.runs.loop.windows import NO_PLATEAU, Scanner, with_window
 from bptt_fit.runs.processes.devices import Devices
 from bptt_fit.runs.saving.plain import from_plain, to_plain

@@ -104,18 +104,20 @@ def search(
                 dispatch.dispatching(packed, folder, executor, most, limit, bar) as dispatcher,
             ):
                 plan = lambda trial: members.at(packed, folder, space(trial), seeds, fixed)
-                race = _Race(packed, study, plan, orders, result, dispatcher, bar, trials - done)
-                race.run(math.ceil(most / len(seeds)))
+                searching = _Search(
+                    packed, study, plan, orders, result, dispatcher, bar, trials - done
+                )
+                searching.run(math.ceil(most / len(seeds)))
     finally:
         optuna.logging.set_verbosity(verbosity)
-    progress.warn(rows := list(race.rows.values()), rows)
+    progress.warn(rows := list(searching.rows.values()), rows)
     if not quiet:
         print(f"{out}: {_summary(study, result)}", file=sys.stderr)
     return study
 
 
 @dataclass
-class _Entrant:
+class _Candidate:
     """One choice of settings, and the trials that have made it."""
 
     trials: list[Any]
@@ -125,8 +127,8 @@ class _Entrant:
 
 
 @dataclass
-class _Race:
-    """Trials climb the rungs, each at its own pace."""
+class _Search:
+    """Takes each trial from rung to rung, without waiting for the others."""
 
     experiment: Packed
     study: Any
@@ -136,7 +138,7 @@ class _Race:
     dispatcher: dispatch.Dispatcher
     bar: progress.Progress
     left: int  # trials that are still to start
-    entrants: dict[Path, _Entrant] = field(default_factory=dict)
+    candidates: dict[Path, _Candidate] = field(default_factory=dict)
     rows: dict[Path, Row] = field(default_factory=dict)
     running: int = 0
 
@@ -149,53 +151,53 @@ class _Race:
                 continue
             row = next(ended)
             self.rows[row.member.path] = row
-            entrant = self.entrants[row.member.path]
-            entrant.awaited.remove(row.member.path)
-            if not entrant.awaited:
-                self._judge(entrant)
+            candidate = self.candidates[row.member.path]
+            candidate.awaited.remove(row.member.path)
+            if not candidate.awaited:
+                self._judge(candidate)
 
     def _enter(self, trial: Any) -> None:
         planned = self.plan(trial)
         trial.set_user_attr("files", [member.path.name for member in planned])
         self.running += 1
-        if twin := self.entrants.get(planned[0].path):
+        if twin := self.candidates.get(planned[0].path):
             twin.trials.append(trial)
         else:
-            entrant = _Entrant([trial], planned)
-            self.entrants |= {member.path: entrant for member in planned}
-            self._climb(entrant)
+            candidate = _Candidate([trial], planned)
+            self.candidates |= {member.path: candidate for member in planned}
+            self._climb(candidate)
 
-    def _climb(self, entrant: _Entrant) -> None:
-        order = self.orders[entrant.rung]
-        for member in entrant.members:
+    def _climb(self, candidate: _Candidate) -> None:
+        order = self.orders[candidate.rung]
+        for member in candidate.members:
             seen = dispatch.last_attempt(member)
             if members.is_done(self.experiment, member, order):
                 self.rows[member.path] = read_row(member)
             else:
-                entrant.awaited.add(member.path)
+                candidate.awaited.add(member.path)
                 self.dispatcher.add(member, order, seen)
-        if not entrant.awaited:
-            self._judge(entrant)
+        if not candidate.awaited:
+            self._judge(candidate)
 
-    def _judge(self, entrant: _Entrant) -> None:
-        rows, stop = [self.rows[m.path] for m in entrant.members], self.orders[entrant.rung][0]
+    def _judge(self, candidate: _Candidate) -> None:
+        rows, stop = [self.rows[m.path] for m in candidate.members], self.orders[candidate.rung][0]
         if any(row.status not in ("finished", "pruned") for row in rows):
-            return self._end(entrant, "FAIL")
+            return self._end(candidate, "FAIL")
         if not math.isfinite(score := fmean(map(self._score, rows))):
-            return self._end(entrant, "FAIL")
-        if entrant.rung == len(self.orders) - 1:
-            return self._end(entrant, "COMPLETE", score)
+            return self._end(candidate, "FAIL")
+        if candidate.rung == len(self.orders) - 1:
+            return self._end(candidate, "COMPLETE", score)
         # A run that is already past this rung no longer has the check that it had there.
         if all(row.iterations == stop for row in rows):
-            for trial in entrant.trials:
+            for trial in candidate.trials:
                 trial.report(score, stop)
-            if entrant.trials[0].should_prune():
-                for member in entrant.members:
+            if candidate.trials[0].should_prune():
+                for member in candidate.members:
                     with suppress(BusyError):  # a sweep has taken it up
                         amend(member, pruned=True)
-                return self._end(entrant, "PRUNED")
-        entrant.rung += 1
-        return self._climb(entrant)
+                return self._end(candidate, "PRUNED")
+        candidate.rung += 1
+        return self._climb(candidate)
 
     def _score(self, row: Row) -> float:
         numbers = {name: x for name, x in row.evaluation.items() if isinstance(x, int | float)}
@@ -206,10 +208,10 @@ class _Race:
             )
         return float(numbers[self.result])
 
-    def _end(self, entrant: _Entrant, state: str, score: float | None = None) -> None:
+    def _end(self, candidate: _Candidate, state: str, score: float | None = None) -> None:
         from optuna.trial import TrialState
 
-        for trial in entrant.trials:
+        for trial in candidate.trials:
             # A sampler that has run out calls `stop`, which raises outside Optuna's own loop.
             self.study.stop = lambda: setattr(self, "left", 0)
             try:
@@ -218,8 +220,8 @@ class _Race:
                 del self.study.stop
             self.running -= 1
             self.bar.count(state == "FAIL")
-        for member in entrant.members:
-            del self.entrants[member.path]
+        for member in candidate.members:
+            del self.candidates[member.path]
 
 
 def _stops(iterations: int, rungs: Iterable[int] | None) -> list[int]:

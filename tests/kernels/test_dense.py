@@ -21,9 +21,9 @@ from tests.md.term_cases import CASES
 
 @contextmanager
 def on_an_accelerator():
-    def choose(backend, ways, platform):
-        assert ways.dense is dense.RUN
-        return backends.choose(backend, ways, platform and "accelerator")
+    def choose(backend, implementations, platform):
+        assert implementations.dense is dense.RUN
+        return backends.choose(backend, implementations, platform and "accelerator")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(operations, "choose", choose)

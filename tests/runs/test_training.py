@@ -10,7 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import bptt_fit as bf
-from bptt_fit.runs.loop.watch import MAX_REJECTED
+from bptt_fit.runs.loop.monitoring import MAX_REJECTED
 from bptt_fit.runs.saving import recorder
 from bptt_fit.store.files import sole_writer
 

@@ -69,7 +69,7 @@ def test_frames_that_were_stored_with_their_faults(tmp_path, raised):
     assert list(run["metrics/sampled"]) == [True, False, raised]
 
 
-def test_kfac_from_before_it_kept_a_pace_and_gave_a_small_matrix_a_dense_block(tmp_path):
+def test_kfac_from_before_it_kept_a_control_and_gave_a_small_matrix_a_dense_block(tmp_path):
     def experiment():
         rule, rows = bf.optim.kfac(update_every=5), jnp.eye(20).reshape(20, 4, 5)
         step = bf.fit_bptt(simulation_of(lambda x: jnp.sum((x - 1) ** 2) / 2, rows), rule.update)
@@ -79,12 +79,12 @@ def test_kfac_from_before_it_kept_a_pace_and_gave_a_small_matrix_a_dense_block(t
     with h5py.File(tmp_path / "a.h5", "r+") as file:
         stored = tree.read(file["checkpoint/opt_state"])
         stored["average"]["factors"] = stored["metric"]["roots"] = ((np.eye(4), np.eye(5)),)
-        del stored["pace"], file["checkpoint/opt_state"]
+        del stored["control"], file["checkpoint/opt_state"]
         tree.write(file["checkpoint"], "opt_state", stored)
     np.testing.assert_allclose(bf.train(experiment, 4, tmp_path / "a.h5").params, 1, atol=0.01)
 
 
-def test_auto_from_before_it_had_a_haste(tmp_path):
+def test_auto_from_before_it_had_a_acceleration(tmp_path):
     def experiment():
         rule = bf.optim.auto()
         step = bf.fit_bptt(simulation_of(lambda x: (x - 3) ** 2), rule.update)
@@ -93,7 +93,7 @@ def test_auto_from_before_it_had_a_haste(tmp_path):
     bf.train(experiment, 2, tmp_path / "a.h5")
     with h5py.File(tmp_path / "a.h5", "r+") as file:
         stored = tree.read(file["checkpoint/opt_state/travels"])
-        del stored["haste"]
+        del stored["acceleration"]
         del file["checkpoint/opt_state/travels"]
         tree.write(file["checkpoint/opt_state"], "travels", stored)
     assert bf.train(experiment, 30, tmp_path / "a.h5").params == pytest.approx(3, abs=0.01)

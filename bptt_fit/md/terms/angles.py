@@ -70,7 +70,7 @@ class Angles(ListTerm):
     def energy(self, params: Params, item: Item, row: PyTree) -> Any:
         return self.function.number(params, [internal.angle(*item.links)], [row])
 
-    def tables(self, params: Params, setting: curves.Setting) -> dict[str, Any]:
+    def tables(self, params: Params, conditions: curves.Conditions) -> dict[str, Any]:
         table = curves.tabulator(self.function, params)
         return {self.name: table(np.linspace(0, np.pi, curves.POINTS))} if table else {}
 
@@ -95,6 +95,6 @@ class Dihedrals(ListTerm):
         is_reached = jnp.minimum(found[0], found[-1]) - found.min(0) <= _OUT_OF_REACH * kT
         return {_NOT_PERIODIC: jnp.any(jumps & is_reached)}
 
-    def tables(self, params: Params, setting: curves.Setting) -> dict[str, Any]:
+    def tables(self, params: Params, conditions: curves.Conditions) -> dict[str, Any]:
         table = curves.tabulator(self.function, params)
         return {self.name: table(curves.up_to(2 * np.pi) - np.pi)} if table else {}

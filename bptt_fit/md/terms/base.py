@@ -142,7 +142,7 @@ class Term(ABC):
         """What these parameters break. `spacing` is the particles', if they filled the box."""
         return {}
 
-    def tables(self, params: Params, setting: curves.Setting) -> dict[str, Any]:
+    def tables(self, params: Params, conditions: curves.Conditions) -> dict[str, Any]:
         """Its functions of one coordinate, by name, to store under `model/curves`."""
         return {}
 

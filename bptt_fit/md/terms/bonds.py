@@ -62,13 +62,13 @@ class Bonds(ListTerm):
         here, there, beyond = self._energies(params, [lengths, half, 1.5 * half])
         return long_bonds.is_felt(here, there, beyond, now.kT)
 
-    def tables(self, params: Params, setting: curves.Setting) -> dict[str, Any]:
+    def tables(self, params: Params, conditions: curves.Conditions) -> dict[str, Any]:
         """Out to twice the length at rest or to 100 kT above it, but within half of the box."""
         if not (table := curves.tabulator(self.function, params)):
             return {}
-        r = np.geomspace(1e-5, 1, curves.POINTS) * min(setting.cell.width / 2, setting.extent)
+        r = np.geomspace(1e-5, 1, curves.POINTS) * min(conditions.cell.width / 2, conditions.extent)
         energy = np.nan_to_num(table(r)["value"], nan=np.inf)
-        within = (energy <= energy.min(1, keepdims=True) + 100 * setting.kT).any(0)
+        within = (energy <= energy.min(1, keepdims=True) + 100 * conditions.kT).any(0)
         end = max(2 * r[energy.argmin(1)].max(), r[within].max())
         return {self.name: table(curves.up_to(min(end, r[-1])))}
 

@@ -98,13 +98,13 @@ class Embedded(NeighborTerm):
         step = 2 * abs(inside - outside) > LOST_SHARE * jnp.maximum(kT, 0.01 * abs(outside).max())
         return {self.outgrown("density"): is_cut | (step.any() & (kT + rho.max() > 0))}
 
-    def tables(self, params: Params, setting: curves.Setting) -> dict[str, Any]:
+    def tables(self, params: Params, conditions: curves.Conditions) -> dict[str, Any]:
         density, embedding = (curves.tabulator(x, params) for x in self.functions.values())
         if not (density and embedding):
             return {}
         found = density(curves.up_to(just_inside(self.cutoff, jnp.zeros(()).dtype)))
         given = lambda r: np.interp(r, found["x"], np.abs(found["value"]).max(0))
-        centres, _, vectors = setting.bonds_at_start(found["x"][-1])
+        centres, _, vectors = conditions.bonds_at_start(found["x"][-1])
         at_start = np.bincount(centres, given(np.linalg.norm(vectors, axis=1))).max(initial=0)
         # A gas may condense, so it is at least that of twelve neighbours at half of the cutoff.
         highest = max(at_start, 12 * given(self.cutoff / 2)) or 1

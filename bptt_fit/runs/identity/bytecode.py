@@ -1,4 +1,4 @@
-"""A function that JAX cannot trace, such as `evaluate`, as a `Program`.
+"""A function that JAX cannot trace, such as `evaluate`, as a `Listing`.
 
 It is the function's instructions, with the values that its names have now, and so on through the
 user's other functions that it names. Comments, docstrings and local names leave no mark.
@@ -18,7 +18,7 @@ import numpy as np
 
 from bptt_fit import parts
 from bptt_fit.runs.identity import values
-from bptt_fit.runs.identity.programs import USER, Place, Program, line_of, package_of, version_of
+from bptt_fit.runs.identity.programs import USER, Listing, Place, line_of, package_of, version_of
 from bptt_fit.types import Dynamics
 
 _DEEPEST = 32
@@ -34,14 +34,14 @@ def is_users(function: Any) -> bool:
     return isinstance(code, CodeType) and package_of(code.co_filename) == USER
 
 
-def read(function: Any, script: Mapping[str, str]) -> Program:
+def read(function: Any, script: Mapping[str, str]) -> Listing:
     """The program of any callable."""
-    program = Program()
+    program = Listing()
     program.digest = listing(function, program, script)
     return program
 
 
-def listing(function: Any, program: Program, script: Mapping[str, str]) -> str:
+def listing(function: Any, program: Listing, script: Mapping[str, str]) -> str:
     """A digest of the instructions. Their constants and lines are added to `program`."""
     program.packages["python"] = version_of("python")
     reader = _Reader(program, script)
@@ -50,7 +50,7 @@ def listing(function: Any, program: Program, script: Mapping[str, str]) -> str:
 
 
 class _Reader:
-    def __init__(self, program: Program, script: Mapping[str, str]) -> None:
+    def __init__(self, program: Listing, script: Mapping[str, str]) -> None:
         self.words: list[Any] = []
         self._program, self._script = program, script
         self._seen: dict[int, Any] = {}  # the values are kept, or their ids would be used again

@@ -14,7 +14,7 @@ from bptt_fit.pipeline.time_weights import TIME_WEIGHT_FN
 from bptt_fit.pipeline.updating import call_update
 from bptt_fit.runs.definition.experiment import Experiment, is_recipe
 from bptt_fit.runs.identity import bytecode, programs, tracing, values
-from bptt_fit.runs.identity.programs import Change, Circumstances, Program
+from bptt_fit.runs.identity.programs import Change, Circumstances, Listing
 from bptt_fit.runs.loop.iteration import starting_values
 
 Fingerprint: TypeAlias = dict[str, dict[str, Any]]
@@ -50,7 +50,7 @@ def changes(there: Fingerprint, here: Fingerprint, since: Circumstances) -> Iter
 
 
 def _of_function(old: dict[str, Any], new: dict[str, Any], since: Circumstances) -> list[Change]:
-    there, here = Program.of(old["program"]), Program.of(new["program"])
+    there, here = Listing.of(old["program"]), Listing.of(new["program"])
     found = programs.changes(there, here, since)
     is_open = since.moved and not any(change.certain for change in found)
     if (
@@ -59,7 +59,7 @@ def _of_function(old: dict[str, Any], new: dict[str, Any], since: Circumstances)
         and not programs.are_equal(there, here)
     ):
         found += programs.changes(
-            Program.of(old["instructions"]), Program.of(new["instructions"]), since
+            Listing.of(old["instructions"]), Listing.of(new["instructions"]), since
         )
     return found
 

@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 
 @dataclass
-class Program:
+class Listing:
     """A function's operations, and the numbers in them.
 
     Attributes:
@@ -101,13 +101,13 @@ class Circumstances(NamedTuple):
         return isinstance(value, float) and any(values.same(abs(value), x) for x in self.typed)
 
 
-def are_equal(there: Program, here: Program) -> bool:
+def are_equal(there: Listing, here: Listing) -> bool:
     """Whether they have the same operations and numbers."""
     pairs = zip(there.constants, here.constants, strict=True)
     return there.digest == here.digest and all(values.same(old[2], new[2]) for old, new in pairs)
 
 
-def changes(there: Program, here: Program, since: Circumstances) -> list[Change]:
+def changes(there: Listing, here: Listing, since: Circumstances) -> list[Change]:
     """How `here` differs from `there`.
 
     Under the same packages every difference counts. After an upgrade only those do that show in the

@@ -1,4 +1,4 @@
-"""A JAX function as a `Program`: whatever its results depend on, wherever the numbers came from.
+"""A JAX function as a `Listing`: whatever its results depend on, wherever the numbers came from.
 
 Names, the order of independent statements, `jax.jit`, printing and unused values leave no mark.
 """
@@ -17,7 +17,7 @@ from bptt_fit import trees
 from bptt_fit.kernels.uniforms import evaluate
 from bptt_fit.pipeline.packing import pack
 from bptt_fit.runs.identity import bytecode, values
-from bptt_fit.runs.identity.programs import USER, Place, Program, line_of, package_of, version_of
+from bptt_fit.runs.identity.programs import USER, Listing, Place, line_of, package_of, version_of
 
 _INLINED = ("jit", "closed_call", "remat2", "checkpoint")
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -37,7 +37,7 @@ class _Node:
 
 def traced(
     function: Callable[..., Any], arguments: tuple[Any, ...], script: Mapping[str, str]
-) -> Program:
+) -> Listing:
     """The program of `function` on arrays like `arguments`. Other arguments are passed as given."""
     leaves, structure = jax.tree.flatten_with_path(arguments)
     arrays = {trees.path_name(path): leaf for path, leaf in leaves if hasattr(leaf, "dtype")}
@@ -59,7 +59,7 @@ class _Reader:
 
     def __init__(self, script: Mapping[str, str]) -> None:
         self._script = script
-        self._program = Program(packages={"jax": version_of("jax")})
+        self._program = Listing(packages={"jax": version_of("jax")})
         self._in_rule = False
 
     def read(self, jaxpr: Any, inputs: Sequence[_Node], outer: Place) -> list[_Node]:
@@ -79,7 +79,7 @@ class _Reader:
             known.update(zip(eqn.outvars, outputs, strict=True))
         return [use(atom, outer) for atom in jaxpr.outvars]
 
-    def program(self, outputs: Sequence[_Node]) -> Program:
+    def program(self, outputs: Sequence[_Node]) -> Listing:
         numbers: dict[_Node, int] = {}
         listing, pending = [], [(_Node("results", outputs), False)]
         while pending:

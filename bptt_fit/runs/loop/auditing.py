@@ -17,7 +17,7 @@ from bptt_fit.diagnostics.vectors import Layout, flatten, unflatten
 from bptt_fit.estimators.stored import without_frames
 from bptt_fit.runs.loop.carry import Carry
 from bptt_fit.runs.loop.iteration import Report
-from bptt_fit.runs.loop.watch import raised
+from bptt_fit.runs.loop.monitoring import raised
 from bptt_fit.types import Params, State
 
 Finding: TypeAlias = dict[str, Any]
@@ -106,7 +106,7 @@ class Auditor:
 
 @dataclass
 class Reruns:
-    """The iteration that began at `carry`, run at other parameters. It is an audit's `Bench`.
+    """The iteration that began at `carry`, run at other parameters. It is an audit's `Runner`.
 
     Attributes:
         run: the iteration's program.

@@ -13,8 +13,8 @@ from bptt_fit.diagnostics.vectors import flatten, unflatten
 from bptt_fit.errors import InputError
 from bptt_fit.runs.definition.experiment import Experiment, constraints_of, simulation_of
 from bptt_fit.runs.loop.iteration import Stream, stream_key
+from bptt_fit.runs.loop.monitoring import DEAD_ENDS
 from bptt_fit.runs.loop.trajectories import trajectory_program
-from bptt_fit.runs.loop.watch import DEAD_ENDS
 from bptt_fit.runs.saving.plain import to_plain
 from bptt_fit.store import Run
 from bptt_fit.types import Params, PyTree

@@ -16,10 +16,10 @@ from bptt_fit.execution import Program
 from bptt_fit.runs.definition.experiment import Experiment, simulation_of
 from bptt_fit.runs.loop.closing import best, bounds, closing
 from bptt_fit.runs.loop.iteration import start
+from bptt_fit.runs.loop.monitoring import Monitor, raised
 from bptt_fit.runs.loop.request import Request
 from bptt_fit.runs.loop.stepping import REPLAYED, Stepper
 from bptt_fit.runs.loop.trajectories import trajectory_program
-from bptt_fit.runs.loop.watch import Watch, raised
 from bptt_fit.runs.processes.devices import Devices
 from bptt_fit.runs.processes.signals import Signals
 from bptt_fit.runs.saving.plain import fingerprint
@@ -54,11 +54,11 @@ def fit(
     header.provenance[-1]["backend"] = stepper.backend(carry)
     constants = {"bounds": bounds(experiment, carry.params)}
     recorder = Recorder(header, stored, carry, shapes, constants, team.leads, experiment.step)
-    watch = Watch(stored)
+    monitor = Monitor(stored)
     if not stored:
-        watch.bounds(jax.device_get(carry.params), **constants["bounds"])
+        monitor.bounds(jax.device_get(carry.params), **constants["bounds"])
         if simulation.differentiates:  # else an entry may be left alone on purpose
-            watch.expect_gradients(**constants["bounds"])
+            monitor.expect_gradients(**constants["bounds"])
     team.agree({"the starting parameters and state": fingerprint(recorder.carry)})
 
     with team.signals as signals:
@@ -68,10 +68,10 @@ def fit(
             if not stored:
                 recorder.commit("running")
                 team.see_alike(header.path)
-            _iterate(stepper, recorder, watch, signals, request)
+            _iterate(stepper, recorder, monitor, signals, request)
             params = jax.tree.map(jnp.asarray, recorder.final_params())
             if cautions and request.stop:  # no step has seen the last update
-                watch.cautions(recorder.iterations, cautions(params), recorder.header.cautions)
+                monitor.cautions(recorder.iterations, cautions(params), recorder.header.cautions)
             if not team.leads:
                 return
             if not untouched():
@@ -102,31 +102,31 @@ def _cautions_of(dynamics: Dynamics | None) -> Callable[[Params], list[str]] | N
 
 
 def _iterate(
-    stepper: Stepper, recorder: Recorder, watch: Watch, signals: Signals, request: Request
+    stepper: Stepper, recorder: Recorder, monitor: Monitor, signals: Signals, request: Request
 ) -> None:
     done = recorder.iterations
     with _progress_bar(recorder.header.experiment, done, request) as bar:
         for index in range(done, request.stop):
-            if request.until_converged and watch.is_over:
+            if request.until_converged and monitor.is_over:
                 break
             carry, (row, verdict, reasons, cautions) = stepper.advance(recorder.carry, index)
             if index == 0:
                 recorder.header = replace(recorder.header, cautions=cautions)
-            watch.cautions(index, cautions, recorder.header.cautions)
+            monitor.cautions(index, cautions, recorder.header.cautions)
             with signals.held():
                 recorder.header.advice[verdict.name] = verdict.advice
                 recorder.header.audits[:] = stepper.audits
                 recorder.append(carry, row)
-            watch.step(index, row["rejected"], reasons)
-            watch.gradient(index, row["grad"])
-            watch.verdict(index, verdict)
+            monitor.step(index, row["rejected"], reasons)
+            monitor.gradient(index, row["grad"])
+            monitor.verdict(index, verdict)
             if index == done:
                 bar.unpause()  # compiling says nothing about the time left
             bar.set_postfix_str(_status(row, verdict), refresh=False)
             bar.update()
-    watch.require_progress()
+    monitor.require_progress()
     if request.until_converged:
-        watch.expect_convergence(recorder.iterations)
+        monitor.expect_convergence(recorder.iterations)
 
 
 def _status(row: Mapping[str, Any], verdict: Verdict) -> str:

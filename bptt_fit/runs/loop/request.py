@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from bptt_fit.checks import MAX_STEPS, check_count
 from bptt_fit.errors import InputError
 from bptt_fit.runs.loop.iteration import EXTRAS
-from bptt_fit.runs.loop.watch import MOST_ITERATIONS
+from bptt_fit.runs.loop.monitoring import MOST_ITERATIONS
 
 
 class Request(NamedTuple):

@@ -31,7 +31,7 @@ from bptt_fit.runs.loop.iteration import (
     stream_key,
     supplier,
 )
-from bptt_fit.runs.loop.watch import raised
+from bptt_fit.runs.loop.monitoring import raised
 from bptt_fit.runs.loop.windows import window_of
 from bptt_fit.runs.processes.devices import Devices
 from bptt_fit.types import Params, PyTree
@@ -61,7 +61,7 @@ REPLAYED = (
 """What `Stepper.replay` needs of each row."""
 
 
-class Outcome(NamedTuple):
+class Completed(NamedTuple):
     """One iteration: its row, and what the user should hear of."""
 
     row: dict[str, Any]
@@ -129,7 +129,7 @@ class Stepper:
             self._verdict(index, row, audit=None)
             self._window.note(row)
 
-    def advance(self, carry: Carry, index: int) -> tuple[Carry, Outcome]:
+    def advance(self, carry: Carry, index: int) -> tuple[Carry, Completed]:
         """Iteration `index`."""
         self._window.choose(carry)
         following, report = self._ready(carry)(carry, self._supply(carry, self._key, index))
@@ -139,7 +139,7 @@ class Stepper:
         row["verdict"] = verdict.name
         self._window.note(row)
         reasons = [*raised(flags), *self._window.doubts]
-        return following, Outcome(row, verdict, reasons, raised(cautions))
+        return following, Completed(row, verdict, reasons, raised(cautions))
 
     def _verdict(
         self, index: int, row: Mapping[str, Any], audit: Callable[[], Finding] | None

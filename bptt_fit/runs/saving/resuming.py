@@ -8,8 +8,8 @@ from typing import Any
 from bptt_fit.errors import InputError
 from bptt_fit.runs.identity import provenance
 from bptt_fit.runs.loop.iteration import EXTRAS
+from bptt_fit.runs.loop.monitoring import Monitor
 from bptt_fit.runs.loop.request import Request
-from bptt_fit.runs.loop.watch import Watch
 from bptt_fit.runs.processes.devices import Devices
 from bptt_fit.store import Run, load
 from bptt_fit.store.header import Header
@@ -38,7 +38,7 @@ def stored_run(experiment: Callable[..., Any], asked: Header, request: Request) 
 
 def is_complete(run: Run, request: Request) -> bool:
     """Whether `run` already holds all that is asked."""
-    reached = run.iterations >= request.stop or (request.until_converged and Watch(run).is_over)
+    reached = run.iterations >= request.stop or (request.until_converged and Monitor(run).is_over)
     return run.status == "finished" and reached and request.stride in (None, _stride(run))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from bptt_fit.estimators.frames import Configurations
 from bptt_fit.md.state import Particles
-from bptt_fit.optim.auto import Travel
+from bptt_fit.optim.auto import LeafState
 from bptt_fit.optim.kfac import KFACState
 from bptt_fit.runs.saving.plain import branches, to_plain
 from bptt_fit.store.tree import Tree
@@ -34,11 +34,11 @@ def _own_fields(stored: dict[Any, Tree], like: PyTree) -> dict[Any, Tree]:
             spoilt = any(flags.any() for flags in stored["faults"].values())
             kept = {name: x for name, x in stored.items() if name != "faults"}
             return kept | {"uses_left": np.where(spoilt, np.int32(0), stored["uses_left"])}
-        case Travel():  # it had no haste
+        case LeafState():  # it had no acceleration
             return dict(to_plain(jax.tree.map(np.zeros_like, like)) | stored)
-        case KFACState() if "pace" not in stored:
+        case KFACState() if "control" not in stored:
             # Its small matrices had Kronecker factors. With no average, it estimates one afresh.
             zeros = to_plain(jax.tree.map(np.zeros_like, like))
-            zeros["pace"]["turns"] = stored["iteration"]
+            zeros["control"]["turns"] = stored["iteration"]
             return zeros | {name: stored[name] for name in ("iteration", "velocity", "forecast")}
     return stored

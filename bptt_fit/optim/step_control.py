@@ -15,7 +15,7 @@ _BLIND = 2.0  # the limit on a parameter that has neither a size nor a curvature
 _ALIGNED = 0.5  # a cosine
 
 
-class Pace(NamedTuple):
+class StepControl(NamedTuple):
     """What `kfac` remembers of its steps. The trees are shaped as by `units.mean`.
 
     Attributes:

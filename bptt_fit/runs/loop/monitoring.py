@@ -56,7 +56,7 @@ def _streak(values: Sequence[Any], value: object) -> int:
     return int(np.cumprod([each == value for each in reversed(values)]).sum())
 
 
-class Watch:
+class Monitor:
     """Follows one call of `train`, which may go on with a `stored` run."""
 
     def __init__(self, stored: Run | None) -> None:

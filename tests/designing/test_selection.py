@@ -1,4 +1,4 @@
-"""The rules of the contest, with methods whose moves are scripted. The goal is the point itself."""
+"""The selection's rules, with methods whose moves are scripted. The goal is the point itself."""
 
 import jax
 import jax.numpy as jnp
@@ -6,19 +6,19 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bptt_fit.designing.contest import Batch, Contest
+from bptt_fit.designing.selection import Batch, Selection
 from bptt_fit.designing.tally import Tally
 
-CONTEST = Contest(methods=3, search=0, budget=300)
-after = jax.jit(CONTEST.after)
+SELECTION = Selection(methods=3, search=0, budget=300)
+after = jax.jit(SELECTION.after)
 
 
 def played(moves, noise=0.1, seed=0):
     """Each method has a function from a point to the next."""
-    now, random = CONTEST.start(jnp.float32(1)), np.random.default_rng(seed)
+    now, random = SELECTION.start(jnp.float32(1)), np.random.default_rng(seed)
     while not now.settled:
         goals = float(now.point) + noise * random.normal(size=16)
-        moved = moves[int(now.method)](float(now.rival))
+        moved = moves[int(now.method)](float(now.candidate))
         values = np.stack([goals, 0 * goals], 1).astype(np.float32)
         now = after(now, Batch(values, np.float32(moved), False, False))
         assert now.iteration < 300
@@ -36,7 +36,7 @@ def test_one_method_goes_on_from_where_another_got_stuck():
     needs_help = lambda x: min(x + 0.2, 5) if x >= 3 else x - 0.1
     now = played([needs_help, lambda x: min(x + 0.2, 3), lambda x: x - 0.1])
     assert now.best == 5
-    assert now.holder == 0
+    assert now.finder == 0
 
 
 def test_a_point_that_is_worse_does_not_win():

@@ -9,10 +9,10 @@ _MEMORY, _LOSS_MEMORY = 0.85, 0.3  # from one step to the next
 _PERSISTENT = 2.1  # standard errors
 _FALLING = 3.5  # which takes five falls in a row
 _GAIN, _DECAY = 1.6, 0.85
-_SLOW, _FASTEST = 0.05, 0.15  # of a leaf's norm: a step that may need haste, and one with it
+_SLOW, _FASTEST = 0.05, 0.15  # of a leaf's norm: a step that may need acceleration, and one with it
 
 
-class Haste(NamedTuple):
+class Acceleration(NamedTuple):
     """A factor on one leaf's steps. It starts as zeros.
 
     Near an optimum, a step is mostly undone by the next. So gradients that agree, however noisy
@@ -46,10 +46,12 @@ class Haste(NamedTuple):
         """1 or more."""
         return 1 + self.extra
 
-    def after(self, direction: jax.Array, pace: jax.Array, loss: Any, truncated: bool) -> "Haste":
-        """With the next gradient's `direction`, whose plain step is `pace` of the leaf's norm."""
+    def after(
+        self, direction: jax.Array, relative: jax.Array, loss: Any, truncated: bool
+    ) -> "Acceleration":
+        """With the next gradient's `direction`, and its plain step `relative` to the leaf."""
         along, begun = jnp.vdot(direction, self.heading), self.heading.any()
-        memory = jnp.where(pace < _SLOW, _MEMORY, 0)
+        memory = jnp.where(relative < _SLOW, _MEMORY, 0)
         agreement, scatter = memory * self.agreement + along, memory**2 * self.scatter + along**2
         level = jnp.where(begun, loss + _LOSS_MEMORY * (self.level - loss), loss)
         falls = memory * self.falls + jnp.where(loss < self.level, 1, -1)
@@ -57,5 +59,7 @@ class Haste(NamedTuple):
         if truncated:
             rises, stays = rises & (falls > _FALLING), stays & (falls > 0)
         factor = self.factor * jnp.select([rises, stays], [_GAIN, 1], _DECAY)
-        extra = jnp.maximum(jnp.fmin(factor, _FASTEST / pace), 1) - 1
-        return Haste(extra, _MEMORY * self.heading + direction, agreement, scatter, level, falls)
+        extra = jnp.maximum(jnp.fmin(factor, _FASTEST / relative), 1) - 1
+        return Acceleration(
+            extra, _MEMORY * self.heading + direction, agreement, scatter, level, falls
+        )

@@ -17,7 +17,7 @@ _LOOK = "bf.landscape shows the goal over one or two parameters."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Account:
+class Reporter:
     """What the words rest on, besides an iteration's row.
 
     Attributes:

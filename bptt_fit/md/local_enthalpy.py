@@ -18,7 +18,7 @@ _SAMPLE = 32  # particles
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Surroundings:
+class LocalEnthalpy:
     """The unknowns are each particle's move and turn, and under a `pressure` the cell's strain.
 
     Attributes:
@@ -69,7 +69,9 @@ class Surroundings:
     def work(self) -> jax.Array:
         """`[d, d]`, the energy's derivative in each strain."""
         d = self.cell.dimension
-        return self.find(interactions.strained(strain.Uniform(d, external=True)))[0].reshape(d, d)
+        return self.find(interactions.strained(strain.UniformStrain(d, external=True)))[0].reshape(
+            d, d
+        )
 
     def curvature(self, deformation: jax.Array, unknowns: jax.Array) -> jax.Array:
         """The energy's second derivative, along a strain and a move of the particles together."""
