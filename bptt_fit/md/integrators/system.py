@@ -15,9 +15,10 @@ from bptt_fit.cell import Box, Cell, Periodic
 from bptt_fit.checks import check_number, check_numbers
 from bptt_fit.md import arguments, interactions, long_bonds, placement
 from bptt_fit.md.barostat import Barostat, Coupling
+from bptt_fit.md.dynamics.model import Numbers
+from bptt_fit.md.dynamics.simulator import Simulator
 from bptt_fit.md.interactions import Interaction
 from bptt_fit.md.moves import Integrator
-from bptt_fit.md.simulator import Numbers, Simulator
 from bptt_fit.trees import is_traced
 from bptt_fit.types import Dynamics, Params
 

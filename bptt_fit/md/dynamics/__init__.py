@@ -1,0 +1,1 @@
+"""Particles under an interaction and an integrator, as a `Dynamics`."""
