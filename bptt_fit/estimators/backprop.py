@@ -57,7 +57,7 @@ class Backpropagation(Estimator):
     def _estimate_with(
         self, params: Params, md_state: State, stored: Stored
     ) -> tuple[Results, Stored]:
-        start = over_replicas(self._burn, (None, 0))(params, md_state)
+        start = over_replicas(self.burn, (None, 0))(params, md_state)
         target = Target.of(self.loss, params, start, smooth=True, origin=self.gives_origin)
         size = sum(target.sizes)
         # The mean is not known until every window has run. A few observables each get a reverse

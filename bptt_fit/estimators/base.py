@@ -20,7 +20,11 @@ from bptt_fit.types import Dynamics, Params, Results, State
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Estimator:
-    """A simulation for `fit_bptt`, with its arguments as attributes."""
+    """A simulation for `fit_bptt`, with its arguments as attributes.
+
+    A subclass gives `estimate`. This class checks the arguments, compiles that method, and adds
+    the system's cautions to its results.
+    """
 
     dynamics: Dynamics
     loss: Any
@@ -79,15 +83,15 @@ class Estimator:
             ),
         }
 
-    def _estimate(self, params: Params, md_state: State) -> Results:
-        """What a subclass gives, if it keeps nothing from one iteration to the next."""
+    def estimate(self, params: Params, md_state: State) -> Results:
+        """The gradient and the loss of each window of the replicas in `md_state`."""
         raise NotImplementedError
 
     def _estimate_with(
         self, params: Params, md_state: State, stored: Stored
     ) -> tuple[Results, Stored]:
-        """What any other gives."""
-        return self._estimate(params, md_state), stored
+        """In place of `estimate`, for one that keeps something from one iteration to the next."""
+        return self._with_cautions(params, self.estimate(params, md_state)), stored
 
     def _check_loss(self) -> None:
         if not (callable(self.loss) or isinstance(self.loss, LossOfMean)):
@@ -111,7 +115,7 @@ class Estimator:
     def _compiled(self) -> Callable[..., Any]:
         return jax.jit(self._estimate_with)
 
-    def _burn(self, params: Params, state: State) -> State:
+    def burn(self, params: Params, state: State) -> State:
         """One replica after the undifferentiated steps."""
         if not self.burn_in:
             return state

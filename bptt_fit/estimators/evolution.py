@@ -117,7 +117,7 @@ class Evolution(Estimator, Composed):
             moved = jax.tree.map(
                 lambda x, *ends: jnp.clip(x, *ends).astype(x.dtype), moved, *bounds
             )
-            origin = self._burn(moved, state)
+            origin = self.burn(moved, state)
             observe = partial(target.observe, moved, origin=origin)
             length = self.steps // self.windows
             return rollout.visit(self.dynamics, observe, moved, origin, self.windows, length)

@@ -40,6 +40,11 @@ def reweighting(
     The frame at each window's end gives ∂O/∂θ − (O − Ō)(φ − φ̄), with φ = ∂(U/kT)/∂θ. Chaos does not
     matter and O need not be smooth in the state, but the frames must be in equilibrium.
 
+    `md.langevin` and `md.brownian` give the energy with each pair's shifted to zero at the cutoff,
+    since that is what the forces sample. An oriented energy must therefore vanish there. φ has no
+    kinetic part, so if `kT` is learned, the loss must not read the momenta: give `md.pressure` its
+    `kT`. As for any covariance, the mean of n independent frames falls short by 1/n.
+
     Args:
         dynamics: a system with an `energy` and a `kT`, which is not driven in time.
         loss: `(params, state) -> number` for one replica, an `ensemble_loss`, or a
@@ -150,7 +155,7 @@ class Reweighting(Estimator, Composed):
 
     def _sample(self, params: Params, md_state: State) -> _Sampled:
         def replica(state: State) -> Any:
-            start, counts = self._burn(params, state), (self.windows, self.steps_per_window)
+            start, counts = self.burn(params, state), (self.windows, self.steps_per_window)
             return rollout.visit(self.dynamics, lambda frame: frame, params, start, *counts)
 
         state, states, faults = over_replicas(replica)(md_state)

@@ -94,7 +94,7 @@ class ForceMatching(Estimator, parts.Composed):
     def _check_loss(self) -> None:
         """It has its own."""
 
-    def _estimate(self, params: Params, md_state: State) -> Results:
+    def estimate(self, params: Params, md_state: State) -> Results:
         order, signs = jax.random.split(jax.random.key(md_state[0]))
         places, weights = _shared(len(md_state), min(self.batch, self.fitted))
         frames = self.frames.take(jax.random.permutation(order, self.fitted)[places])

@@ -37,7 +37,8 @@ class Integrator:
         name: that of the call, in `md`.
         kicks: `dt -> [3]`: the multiples of the force at a run's start, between its steps, and at
             its end.
-        move: what happens between two kicks.
+        move: `(body, dt, kT) -> (place, momentum)`, between two kicks. A body is a translation or a
+            rotation, with its `place`, `momentum`, `inertia`, `friction` and normal `noise`.
         has_momenta: whether they are part of the state. If not, they start each run at zero.
         has_friction: whether `move` gets a friction and noise.
     """

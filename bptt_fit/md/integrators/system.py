@@ -47,7 +47,7 @@ def dynamics(
     pressure: Condition | None = None,
     coupling: Coupling = "isotropic",
 ) -> Dynamics:
-    """The arguments are those of `md.langevin`."""
+    """Particles that `integrator` moves. The other arguments are those of `md.langevin`."""
     rotational = gamma if rotational_gamma is None else rotational_gamma
     limit = {"least": 0.0} if integrator.has_momenta else {"above": 0.0}
     check_number("gamma", gamma, **limit)

@@ -31,7 +31,8 @@ class Function:
 
     Attributes:
         term: the name in `md` of the call that it was given to.
-        geometry: the shapes of those arguments, by their names.
+        geometry: the shapes of those arguments by their names: `()` for a number, `("d",)` for a
+            vector.
         data: the tree of arrays whose rows it gets, or None.
         rows: the names of those arguments.
         name: its own, in that call.

@@ -50,7 +50,7 @@ class ListTerm(Term):
 
     @abstractmethod
     def energy(self, params: Params, item: Item, row: PyTree) -> jax.Array:
-        """One item's, given its `row` of data."""
+        """One item's. `item.links` are the vectors from each member to the next."""
 
     def sums(self, n: int) -> list[Sum]:
         def energy(params: Params, item: Item) -> jax.Array:
