@@ -1,4 +1,8 @@
-"""Anneal the particle of `shell`, so that it closes into icosahedra with 48 to a box."""
+"""Anneal the particle of `shell`, so that it closes into icosahedra with 48 to a box.
+
+Its yield leaves out a shell that touches another, by which four perfect shells placed at random
+score only 69%. So the check also gives the share that has `closed`. It is the gallery's slowest.
+"""
 
 from functools import partial
 from typing import Any, Literal

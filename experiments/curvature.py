@@ -1,4 +1,7 @@
-"""Design a patchy sphere whose gas assembles into a sheet of a chosen radius."""
+"""Design a patchy sphere whose gas assembles into a sheet of a chosen radius.
+
+The problem is that of Gnidovec and Čopar (arXiv 2502.15668); the model is our own.
+"""
 
 from functools import partial
 from typing import Any, Literal

@@ -1,4 +1,8 @@
-"""Design an isotropic potential under which a fluid in 2D freezes into an open lattice."""
+"""Design an isotropic potential under which a fluid in 2D freezes into an open lattice.
+
+Each iteration freezes fresh fluids, since a crystal that is kept hides a potential from which none
+would nucleate. The wells keep deepening slowly, so the fit has a fixed length.
+"""
 
 from types import SimpleNamespace
 from typing import Any, Literal

@@ -1,4 +1,7 @@
-"""Learn the diameters of jammed discs, so that their packing has a chosen Poisson's ratio."""
+"""Learn the diameters of jammed discs, so that their packing has a chosen Poisson's ratio.
+
+A low ratio is hard to reach, since the discs rearrange on the way.
+"""
 
 from typing import Any
 

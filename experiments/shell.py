@@ -1,4 +1,8 @@
-"""Design a patchy sphere, twelve of which close into an icosahedron."""
+"""Design a patchy sphere, twelve of which close into an icosahedron.
+
+It stops at 25 iterations. A closed shell is rigid, so the truncated gradient keeps a small bias on
+the angle, and following that for long lowers the yield.
+"""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,8 @@
-"""Learn how swimmers should steer by their neighbours, so that they gather."""
+"""Learn how swimmers should steer by their neighbours, so that they gather.
+
+A wide range of torques gathers them, and the truncated gradient need not find the best one. So the
+check can pass though the audit does not call the fit converged.
+"""
 
 from typing import Any
 

@@ -47,6 +47,10 @@ def fit(
 ) -> bf.Experiment:
     """An experiment that fits a potential for each target's curve, and checks them all.
 
+    In the loss, an error of 0.01 in a g(r) counts as much as 1% of another curve's peak, or 50 bar.
+    LAMMPS can exclude beads up to three bonds apart, or whole molecules, so only those can be
+    exported.
+
     Args:
         system: a `System`; or several state points, as a dict by name.
         targets: a list of `rdf`, `bond` and so on; or a dict of lists, with the same names. State

@@ -1,4 +1,4 @@
-"""Which method works next, which point is the best, and when to stop. docs/design.md has the rules.
+"""Which method works next, which point is the best, and when to stop.
 
 A method's turn is some iterations of work. A trial follows, in which fresh runs are made at the
 point that it has reached and at the best one so far, until the goal tells them apart or they have

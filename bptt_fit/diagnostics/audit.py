@@ -1,4 +1,15 @@
-"""The audit of a fit that seems to have settled: where to look, and what the findings mean."""
+"""The audit of a fit that seems to have settled: where to look, and what the findings mean.
+
+1. Entries that have never had a gradient are moved. If the loss falls, the gradient is biased.
+
+2. The loss is measured on both sides along up to eight directions, and a parabola is put through
+it. The two slowest come first, and suffice if the loss has lost nine tenths of its value.
+
+3. The most promising points are compared with the fit's own in pairs of fresh runs.
+
+4. With an unbiased gradient and few parameters, the optimum is also found from the last gradients
+and the parabolas, which has less noise than new runs.
+"""
 
 import math
 from dataclasses import dataclass

@@ -2,6 +2,9 @@
 
 Near an optimum θ*, the gradient is H (θ − θ*) plus noise. The fit has visited many θ, so a
 regression gives H, θ* and the error of θ* at no further simulation.
+
+Up to 64 parameters are regressed together, given three iterations for each. Otherwise each error
+assumes that the others are right, and is too small for strongly coupled ones.
 """
 
 import numpy as np

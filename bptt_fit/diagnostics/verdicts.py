@@ -1,4 +1,4 @@
-"""A verdict in plain words on each iteration's gradient. docs/trust.md gives the rules."""
+"""A verdict in plain words on each iteration's gradient. docs/trust.md lists them."""
 
 import math
 from collections import deque

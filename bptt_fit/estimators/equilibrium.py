@@ -33,6 +33,9 @@ def equilibrium_bptt(
     This is unbiased for a window of any length. As with any backpropagation, its noise grows
     exponentially once the window is long enough for chaos.
 
+    For a single particle its samples are skewed, so use many windows, or its error bars are too
+    small.
+
     Args:
         dynamics: a system with an `energy` and a `kT`, which is not driven in time.
         loss: `(params, state, origin) -> scalar` for one replica, or an `ensemble_loss` whose

@@ -40,6 +40,12 @@ def full_bptt(
 
     Returns:
         A simulation like `truncated_bptt`'s. A replica's windows all hold its one loss.
+
+    Examples:
+        >>> decay = bf.Dynamics(lambda key, k: jnp.ones(()), lambda k, x: k * x)
+        >>> results, _ = bf.full_bptt(decay, lambda k, x: x, steps=4)(0.5, jnp.ones(1), None)
+        >>> results.grad.tolist()  # 4k³
+        [[0.5]]
     """
     return FullBPTT(
         dynamics=dynamics, loss=loss, steps=steps, windows=windows, burn_in=burn_in, running=running

@@ -31,6 +31,9 @@ def state_points(
     a replica of each, which `simulation.dynamics.init` makes. A fault in one drops that sample of
     all. Each one's loss is recorded as the metric `<name>/loss`.
 
+    Simulations with an automatic window all get the same length. Clipping acts on the sum, so
+    `clipping="auto"` does nothing unless all are `truncated_bptt`.
+
     Args:
         simulations: by name. They need the same number of windows, or a single one.
         weights: by name; 1 for a name that is left out.

@@ -90,6 +90,13 @@ def ensemble_loss(
     With c = ∂loss/∂mean, a sample's gradient is that of c · observable, plus the loss's own
     derivative in the parameters. Samples with a fault are left out of the mean.
 
+    The mean ignores the step's time weights, so use a burn-in to leave out a transient. Under
+    backpropagation, up to nine observed numbers take a reverse pass each. More, or a loss that is
+    resolved in time, take three runs of the windows; `reweighting` has no such cost.
+
+    For a loss that is resolved in time, take `equilibrium_bptt`. `full_bptt` is right only if the
+    start does not depend on the parameters, and `truncated_bptt` sees only each row's last window.
+
     Args:
         observable: `(params, state) -> arrays` for one replica: an array, or any tree of them.
             Under `equilibrium_bptt` it is `(params, state, origin)`.

@@ -32,6 +32,9 @@ def over_replicas(
 
     `train` sets such a mesh. Under a plain `jax.vmap` the compiler decides what to split, and it
     gives every device all the replicas at a call that it cannot see into, such as the fused kernel.
+
+    The compiler cannot split the fused kernel, so under a plain `vmap` every device would run every
+    replica.
     """
     batched = jax.vmap(function, in_axes, out_axes)
 

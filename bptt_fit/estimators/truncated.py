@@ -33,6 +33,11 @@ def truncated_bptt(
     The state at a window's start counts as a constant. That biases the gradient by whatever the
     system remembers for longer than a window, and keeps chaos from blowing it up.
 
+    For an automatic window, one reverse pass through 512 steps gives the gradients of eight
+    lengths. If they do not level off, a second scan covers 1 to 32 steps or 64 to 8,192. The choice
+    is one of 3, 6, 12, … 6,144. It is made again after 10 to 50 iterations if a parameter has moved
+    by a tenth, but changed only by more than a factor of two, since a change costs a compilation.
+
     Args:
         dynamics: the system.
         loss: `(params, state) -> scalar` for one replica, taken at the end of each window, or an
@@ -45,6 +50,13 @@ def truncated_bptt(
     Returns:
         `simulation(params, md_state, aux) -> (results, aux)`, where `md_state` holds the replicas
         on a leading axis. `results` has a gradient and a loss for each `[replica, window]`.
+
+    Examples:
+        >>> decay = bf.Dynamics(lambda key, k: jnp.ones(()), lambda k, x: k * x)
+        >>> simulation = bf.truncated_bptt(decay, lambda k, x: x, windows=2, steps_per_window=2)
+        >>> results, _ = simulation(0.5, jnp.ones(1), None)
+        >>> results.loss.tolist(), results.grad.tolist()  # the second is 2k times its start, k²
+        ([[0.25, 0.0625]], [[1.0, 0.25]])
     """
     return TruncatedBPTT(
         dynamics=dynamics,

@@ -51,6 +51,18 @@ def export(
 ) -> None:
     """Write part of a run for another tool. The suffix of `out` says which.
 
+    Quaternions are (w, x, y, z), except in XYZ, where they are (x, y, z, w) as OVITO reads them. A
+    2D system lies at z = 0. GSD needs a cell's first vector along x, so a slanted system is turned
+    as a whole. H5MD has no units, so give MDAnalysis `convert_units=False`.
+
+    Particles have one type if their `per_particle` data are equal. Types follow the array named
+    `species`, `type` or `kind`, and count from 0 in GSD and H5MD, and from 1 in XYZ and LAMMPS.
+    Each file names them. Past 32 types, the species alone give them, and there is no table.
+
+    A table holds only the pair terms, unshifted. Keep the `special_bonds` that its first lines
+    give, since LAMMPS by default leaves out bonded pairs. In a CSV, text that a spreadsheet would
+    run as a formula gets a leading apostrophe.
+
     Args:
         run: a run, or its path. For `.csv`, also a sweep or its folder, to write its table.
         out: `.gsd`, `.h5md` or `.xyz` for the particles; `.table` for the pair potential, as LAMMPS
@@ -107,6 +119,16 @@ def read_frames(
     """Particles from another program's file, to start from or to fit to.
 
     No unit is converted. Particles are sorted by id and unwrapped, if the file has ids and images.
+
+    - A LAMMPS dump needs `id`, and positions in one form. They are measured from the box's lower
+      corner. Without z it is 2D. If a data file's columns leave doubt, name its style, as in `Atoms
+      # full`.
+    - `.gro`, `.xtc` and `.trr` are in nm, and `.pdb` in Å. These and LAMMPS's files are read by
+      MDAnalysis, in single precision.
+    - Orientations come only from GSD, H5MD and XYZ. Forces that some frames lack are NaN there.
+    - Species are numbered from 0, in the order of the file's types.
+    - A compressed or damaged file is refused, as are particles that change between frames. If the
+      last frame was cut short, `slice(-1)` leaves it out.
 
     Args:
         path: the file. Its suffix gives the format: `.gsd`; `.h5md` or `.h5`; `.xyz`; LAMMPS's

@@ -1,4 +1,11 @@
-"""Particles: interactions, integrators and observables."""
+"""Particles: interactions, integrators and observables.
+
+An observable takes the state of one replica; use `jax.vmap` for several. Those of structure read
+only `position`, `box` and any `orientation` and `periodic`, so a stored frame in a
+`types.SimpleNamespace` will do. Their gradients are finite for perfect lattices, coincident
+particles and a gas with no bonds. If their range passes half of the box, or there are more than
+`max_neighbors` in it, they raise an error, or under `jit` give NaN.
+"""
 
 from bptt_fit.md import potentials
 from bptt_fit.md.bridge import from_jax_md

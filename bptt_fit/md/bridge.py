@@ -88,6 +88,19 @@ def from_jax_md(
 ) -> Dynamics:
     """A `Dynamics` from a jax-md simulator, or from the minimiser `fire_descent`.
 
+    The state has the simulator's own fields, and `inner` is jax-md's state. The observables need
+    `box`, and real rather than fractional coordinates. Beware of these:
+
+    - A neighbour list keeps its capacity and cutoff, so allocate it for the densest state and the
+      longest range that the fit can reach. An overflow is a fault, and so is a force from beyond
+      the cutoff, if the simulator caches forces.
+    - jax-md evaluates masked pairs at r = 0, which makes Lennard-Jones's gradient in σ NaN. Mask
+      before the potential too: `jnp.where(r > 0, lennard_jones(jnp.where(r > 0, r, 1)), 0)`.
+    - Its `nvt_langevin` leaves the rotation of 3D rigid bodies too cold; use `md.langevin`.
+    - In float64 it still rounds Python floats to float32, such as `dt`. Pass constants as float64
+      arrays, and choose a `dt` such as 2⁻⁸.
+    - The simulator's state must have a `position`, which rules out `hybrid_swap_mc`.
+
     Args:
         make: `params -> (init_fn, apply_fn)`. Bind further keywords of `init_fn`, such as `mass`,
             with `functools.partial`. One that needs a `kT` and has none, as `nve`, starts at rest.

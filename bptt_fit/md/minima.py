@@ -59,6 +59,9 @@ def minimize(
     led there. Nothing moves along a zero mode, so a rattler stays where it is. If no minimum is
     reached it raises an error, or under `jit` gives NaN, which a fit counts as a fault.
 
+    It gives up after 50,000 steps. A perfect lattice feels no force even if it is unstable, so
+    shake it a little first.
+
     Args:
         interaction: it must have an energy.
         params: its parameters.
@@ -89,6 +92,9 @@ def elastic_constants(interaction: Interaction, params: Params, state: Particles
     It is Voigt's matrix, in the order xx, yy, zz, yz, xz, xy, or in 2D xx, yy, xy. Under stress
     these are the stress-strain coefficients that a measurement gives. They can be differentiated
     once.
+
+    That takes the energy's third derivative, so give an overlap a floor before raising it to a
+    power below 3, as in `jnp.maximum(overlap, 1e-12) ** 2.5`.
     """
     _check_energy(interaction, "md.elastic_constants")
     position, cell = geometry(state)

@@ -43,6 +43,9 @@ def bond_order(
 
     Bonds fade from `cutoff − width` to `cutoff + width`, as in `coordination`. Without a cutoff,
     they fade from 1.13 to 1.41 times the mean distance to the nearest neighbour.
+
+    Give a cutoff where a crystal coexists with a gas, since that mean is then too long. A
+    triangular lattice has ψ₆ = 1, and fcc has Q₄ = 0.191 and Q₆ = 0.575.
     """
     check_count("symmetry", symmetry, 1, harmonics.MAX_DEGREE)
     if cutoff is None and width is not None:

@@ -15,6 +15,9 @@ from bptt_fit.trees import is_key, shapes
 class Particles:
     """`n` particles in a box of dimension `d`. No force is cached.
 
+    `state.replace(position=...)` changes fields. A copy of a state has the same future; for new
+    noise, replace `key` by a key such as `jax.random.key(1)`.
+
     Attributes:
         position: `[n, d]`. Never wrapped into the box, so displacements add up.
         orientation: in 3D, `[n, 4]` unit quaternions (w, x, y, z) that rotate body to lab; in 2D,

@@ -72,6 +72,10 @@ def auto(first_step: float = 0.1) -> optax.GradientTransformationExtraArgs:
 
     A leaf's entries share its rate, so give quantities in different units a leaf each.
 
+    A leaf can cross zero once it is below a hundredth of its start, so bound a stiffness whose size
+    you cannot guess. In a narrow valley, or under a relative entropy, it may stall; take `kfac`
+    there.
+
     Args:
         first_step: the first step's length, as a share of the leaf's norm. It is never longer
             than |loss| / |gradient|, which also stands in for the norm of a leaf that is zero.

@@ -62,6 +62,23 @@ def kfac(
     (Martens and Grosse 2015, arXiv:1503.05671). The solve leaves out what is frozen or held at a
     bound, and the directions that a hook would undo. `update` needs an `Objective` as `value_fn`.
 
+    The curvature has four sources. The default rate suits the first, and the second under a
+    `relative_entropy`. Give a rate for any other.
+
+    - `"gauss_newton"` is JᵀHJ, for the Jacobian J of the mean of a `match` or an `ensemble_loss`,
+      and the loss's Hessian H in that mean. It includes the Hessian of a penalty on up to 2,048
+      parameters. Its damping is 0.005, and its decay 0.
+    - `"fisher"` is the covariance of ∂(U/kT)/∂θ, from `reweighting`; 0.001 and 0.5.
+    - `"outputs"` is the mean JᵀJ of an `Objective`'s `outputs`, in a loop of your own; 0.001 and
+      0.9.
+    - `"samples"` is the samples' covariance; 0.01 and 0.7. Its rate is in the parameters' units.
+
+    With no `damping` or `max_step`, the steps are the same in any units. A leaf of up to eight
+    entries may mix quantities; a longer one counts as a table of one quantity. Give `max_step` if a
+    quarter of a parameter is far too much. Blocks ignore one another, so with several take a rate
+    well below 1; `describe` lists them. Lower the rate too if a hook holds the fit far from its
+    free optimum.
+
     Args:
         learning_rate: a number or a schedule. With Gauss-Newton, 1 is the full step. The default
             suits that source: 0.8 while the steps keep their direction, and then ever less.
@@ -84,6 +101,18 @@ def kfac(
         l2: adds l2 × |params|² / 2 to the loss, and so to its gradient and curvature.
         max_dense: the longest side of a dense matrix. Beyond it only the diagonal is kept, with
             a warning.
+
+    Examples:
+        >>> loss = lambda x: jnp.sum((jnp.array([1.0, 10.0]) * x - 1) ** 2) / 4
+        >>> objective = bf.optim.Objective(loss, outputs=lambda x: jnp.array([1.0, 10.0]) * x)
+        >>> rule, x = bf.optim.kfac(0.5), jnp.ones(2)
+        >>> update = jax.jit(functools.partial(rule.update, value_fn=objective))
+        >>> state = rule.init(x)
+        >>> for _ in range(40):
+        ...     change, state = update(jax.grad(loss)(x), state, x)
+        ...     x = optax.apply_updates(x, change)
+        >>> [round(value, 2) for value in x.tolist()]
+        [1.0, 0.1]
     """
     sources.check_name(curvature)
     if learning_rate is not None:

@@ -40,6 +40,10 @@ def lbfgs(
     the update is zero and the history stays as it was. A search that fails short of an optimum
     sets the state's `stalled`, of which `train` warns. It runs under `fp32_master`.
 
+    The search needs an exact gradient: `full_bptt` with no burn-in, clipping or time weights. Each
+    of its trials is a simulation. The first has length 1, so choose units in which the parameters
+    are not far below that. In half precision, give a `learning_rate`.
+
     Args:
         learning_rate: a number or a schedule, to step without a search.
         memory_size: the pairs to keep.

@@ -43,6 +43,8 @@ def fp32_master(inner: Rule) -> optax.GradientTransformationExtraArgs:
     Steps too small for the parameters add up in the copy, on which hooks and bounds act too. The
     parameters are its rounding, and the loss is evaluated at them. A leaf in float32 or float64
     is its own master. An entry that something else moves, by over four roundings, is copied anew.
+
+    Put it outside every other wrapper. The copy is `opt_state.master`.
     """
     check_rule("inner", inner)
 

@@ -34,6 +34,9 @@ def adaptive_grad_clip(
 ) -> Params:
     """Limit the L2 norm of each unit (after Brock et al. 2021, arXiv:2102.06171).
 
+    A unit is one leaf of one sample. A limit that is a number depends on the parameters' units, and
+    nearly stalls a parameter at 0; raise `eps` then, or use `"auto"`.
+
     Args:
         grad: the parameters' tree, with extra leading axes.
         params: the parameters.

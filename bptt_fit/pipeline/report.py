@@ -19,6 +19,10 @@ from bptt_fit.types import Flags, Params, PyTree, Results
 class Info:
     """The step's report. A field is a scalar unless a shape is given.
 
+    The replicas are the independent units of the error, since one replica's windows are correlated.
+    Where they share a mean, as under an `ensemble_loss`, the error comes from a jackknife that
+    recomputes the mean and the clipping with each replica, or each of 64 or 8 groups, left out.
+
     Attributes:
         loss: the weighted mean over the kept samples; NaN if there are none, or there is no loss.
         grad: the mean gradient that the update rule got, like the parameters.

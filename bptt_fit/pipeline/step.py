@@ -45,12 +45,22 @@ def fit_bptt(
     A sample that is not finite, or has a fault, is dropped. A step that has no samples, or would
     give NaN or infinity, changes nothing. `results.info` reports both.
 
+    The step is pure, so it works under `jax.jit` and `jax.vmap`. It calls `aux.reset_empty()`
+    first, if there is one. It passes the update function whichever of optax's `value`, `grad` and
+    `value_fn` it takes; the last is an `optim.Objective`. `grad_clipped` holds the samples after
+    clipping, with zeros for those that were dropped.
+
+    The simulation may be your own function. Its results may be any object with `grad`, and
+    optionally with `loss`, `faults` and `cautions` as in `extending.Results`. Give the function a
+    true attribute `exact` if its mean gradient is its mean loss's derivative, which a line search
+    needs. To split it over devices, map over the replicas with `over_replicas`.
+
     Args:
         simulation_fn: `(params, md_state, aux) -> (results, aux)`. `results.grad` is the
             parameters' tree with extra leading axes, usually `[replica, window]`.
         optimizer_update: an optax update function.
-        clipping: as in `adaptive_grad_clip`. `"auto"` does nothing if the simulation has a true
-            attribute `exact`, `equilibrium` or `tame`: it would only bias such gradients.
+        clipping: as in `adaptive_grad_clip`. `"auto"` is turned off by a true attribute
+            `exact`, `equilibrium` or `tame` of the simulation, whose large samples are no outliers.
         grad_time_weights: a name in `TIME_WEIGHT_FN` or a function of t; by default constant.
         param_rescalings: hooks `params -> params`, applied in order after the update.
         lower_bounds: a tree like the parameters, with `None` for no bound. Bounds are applied last.

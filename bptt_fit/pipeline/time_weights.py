@@ -41,6 +41,10 @@ def get_grad_time_weights(
 ) -> Params:
     """Multiply each window of `grad` by its weight, w(t) / mean(w), with t = linspace(0, 1).
 
+    The names are `"constant"`; `"linear"`, `"quadratic"`, `"exponential"` and `"neg_linear"`, which
+    are t, t², eᵗ and 1 − t; `"step_25"`, `"step_50"` and `"step_75"`, which are 1 from that
+    percentage on; and `"step_100"`, the last window alone.
+
     Args:
         grad: the parameters' tree, with extra leading axes.
         time_weight_fn: w, or its name in `TIME_WEIGHT_FN`. A lone window has weight 1.

@@ -61,6 +61,9 @@ def diagnose(
 
     It costs about 30 iterations, and stores nothing.
 
+    A slope is the loss's derivative along the mean gradient. The gradient agrees with the check
+    only if that was precise enough to show a bias of half the slope.
+
     Args:
         experiment: as for `train`.
         seed: the source of every random key.

@@ -49,6 +49,14 @@ def train(
     finished and long enough is returned untouched. Any other file there is refused. Ctrl-C and
     SIGTERM commit, and then raise `KeyboardInterrupt` and `SystemExit`.
 
+    A signal ends even a long iteration within about two seconds. JAX cannot cancel a program that
+    does not use the fused kernel, so in a notebook that one runs on, until it ends or you restart.
+    Five rejected steps in a row stop the fit.
+
+    On a mesh, `evaluate` and the figure run on one device, and the run can go on with any other
+    number of devices. The other processes wait for `evaluate` inside a collective, so a check that
+    outlasts the collectives' timeout makes them fail.
+
     Args:
         experiment: a function that returns an `Experiment`. Its keyword arguments are the settings.
         iterations: where to stop; by default, at the experiment's own `iterations`. If it has

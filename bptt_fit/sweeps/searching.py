@@ -56,6 +56,8 @@ def search(
     either pruned or resumed. Its score is the mean of `result` over the seeds. The training loss
     plays no part. Repeating the call goes on with the search. The other arguments are `sweep`'s.
 
+    The first four trials to finish are never pruned. Only one search may use a folder at a time.
+
     Args:
         space: `trial -> dict of settings`, such as
             `lambda trial: {"lr": trial.suggest_float("lr", 1e-3, 1, log=True)}`.

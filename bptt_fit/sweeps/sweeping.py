@@ -43,6 +43,20 @@ def sweep(
     Only what is missing from `out` is done. A member that fails is recorded with its cause, and
     the others go on; a warning at the end lists those. Ctrl-C and SIGTERM commit every member.
 
+    A member equals the lone run of `train` bit for bit. One that crashes is resumed in a new
+    worker, and fails the third time. One that another process is making is waited for. To make one
+    afresh, delete its file. Leave data files alone while a sweep runs, since only the next one
+    notices a change.
+
+    Each member gets a new copy of the experiment, the modules beside its script, JAX's
+    configuration, and the states of `random` and `np.random`, all as they were when the sweep
+    began. A pytree class that is no dataclass, Equinox module or `register_pytree_node_class` must
+    lie in a module that the workers can import.
+
+    Under SLURM, submitit's `timeout_min` is only 5 by default. A job that runs out of time is
+    requeued up to three times. Arrays are split to fit the cluster's limits. On a cluster without
+    accounting, the sweep cannot tell that a job has died, and waits until you stop it.
+
     Args:
         experiment: as for `train`, like `iterations`, `record`, `trajectory` and `allow_edits`.
         out: the folder; by default `runs/<experiment>`.

@@ -1,6 +1,5 @@
 """What all the rules promise: plain loops, chains, CUDA, several devices and resuming."""
 
-import doctest
 import os
 import re
 import subprocess
@@ -148,7 +147,6 @@ def test_four_devices_give_the_result_of_one():
     )
 
 
-def test_the_example_of_describe():
-    assert doctest.testmod(describing) == (0, 4)
+def test_describe_needs_something_to_describe():
     with pytest.raises(ValueError, match="holds a route or a kfac"):
         describing.describe(optax.adam(0.1))

@@ -47,6 +47,14 @@ def langevin(
     The particles are rigid bodies if any term of the interaction is oriented, and else points.
     The state is a `Particles`, in float64 if JAX's `jax_enable_x64` is on.
 
+    The barostat is stochastic cell rescaling, and samples the isothermal-isobaric ensemble. The box
+    moves every 50 steps, so windows that are multiples of 100 cost least. A side changes by about
+    1% at most in a move, so start within a factor of two. Molecules of up to 32 particles move as
+    wholes. A move also scales the unwrapped positions, so measure diffusion at constant volume. A
+    liquid does not resist a change of shape, so couple its axes isotropically.
+
+    Along an open axis the box still has a side, which sets the volume and where particles start.
+
     Args:
         interaction: the potential energy.
         n: the number of particles.

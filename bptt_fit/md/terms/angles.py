@@ -35,6 +35,8 @@ def angles(
 
     `fn(params, theta)`, in radians from 0 to π, where the three are in line. With `per_angle`,
     which has a row for each angle, it is `fn(params, theta, b)`.
+
+    So that gradients stay finite, a straight angle falls short of π by 7e-5 in float32.
     """
     indices = arguments.indices("triples", triples, "angle", 3)
     data = arguments.table("per_angle", per_angle)
@@ -52,6 +54,10 @@ def dihedrals(
 
     `fn(params, phi)`, in radians above −π and up to π, with IUPAC's sign: cis is 0 and trans is π.
     It must be periodic. With `per_dihedral`, which has a row for each, it is `fn(params, phi, b)`.
+
+    Where three of the particles are in line, it is held at π and gives no force. For a scaled 1-4
+    interaction, exclude those pairs and add them back with `bonds`. A row that is listed twice
+    counts twice.
     """
     indices = arguments.indices("quadruples", quadruples, "dihedral", 4)
     data = arguments.table("per_dihedral", per_dihedral)

@@ -46,6 +46,10 @@ def coulomb(
 ) -> Interaction:
     """Σ `prefactor` qᵢ qⱼ / r over all pairs and images, by Ewald's method, in a periodic 3D box.
 
+    The boundaries are conducting. A uniform background takes up a net charge of up to 1% of the
+    largest. The waves are summed directly or on a mesh, whichever is cheaper. They leave room for
+    the sides to grow by 5%, or under a barostat by a quarter; a box that outgrows them is a fault.
+
     Args:
         charges: `[n]`, or `params -> [n]`. They must add up to zero.
         cutoff: of the part that is summed over pairs. It changes only the speed.

@@ -41,6 +41,11 @@ def pair(
 ) -> Interaction:
     """An energy of the distance between two particles.
 
+    The energy is not shifted at the cutoff. With `per_particle`, `fn` must be symmetric under
+    exchange. That and the cutoff are checked on 32 made-up pairs at time 0, which can miss a rare
+    species, a narrow patch, or a range that grows later. A tail's pressure includes the jump at the
+    cutoff, so it is not meant for minima.
+
     Args:
         fn: `(params, r) -> energy` for one pair, in plain JAX; with `per_particle`,
             `(params, r, a_i, a_j)`.
@@ -53,6 +58,12 @@ def pair(
         max_neighbors: the mean number of neighbours that the XLA back end makes room for.
         check_cutoff: whether `train` should object if `fn` reaches well beyond the cutoff.
         tail: add what `fn` gives beyond the cutoff in a uniform fluid, to the energy and pressure.
+
+    Examples:
+        >>> springs = md.pair(lambda k, r: k * (r - 1) ** 2 / 2, cutoff=3.0, backend="xla")
+        >>> position = jnp.array([[0.5, 0.0], [8.5, 0.0]])  # 2 apart, across the box's edge
+        >>> round(float(springs.energy(4.0, position, box=(10, 10))), 3)
+        2.0
     """
     term = Pair(
         name="pair",

@@ -35,6 +35,9 @@ _CALLS = {
 class Experiment:
     """Everything that `train` needs for one fit.
 
+    If `evaluate` returns the frames of `md.sample`, the plots and exports find them. If it returns
+    `target_r` and `target_g`, the plot of g(r) shows that target.
+
     Attributes:
         step: from `fit_bptt`.
         params: the starting parameters, or `key -> params` for a start that follows the seed.

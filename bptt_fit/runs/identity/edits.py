@@ -1,4 +1,14 @@
-"""Refuse a stored run whose experiment now computes something else, and show the difference."""
+"""Refuse a stored run whose experiment now computes something else, and show the difference.
+
+JAX functions are compared by their traced operations, and their numbers up to rounding. `evaluate`
+need not be one, so it is compared by its instructions and the values that it names. A newer
+library, JAX or processor is no edit, though it may trace to other operations. Where an edit cannot
+be told from such an upgrade, there is a warning in place of the refusal:
+
+- for a number that only the upgraded package uses, unless it is new in the script;
+- under another Python, for an edit that only exchanges names or numbers outside the functions;
+- for data within 10% of the old, which could be a new sample of a simulated target.
+"""
 
 import ast
 import difflib
