@@ -119,6 +119,10 @@ class Cell:
         """The whole cells by which `displacement` `[..., d]` is longer than its `nearest` copy."""
         return self.where_periodic(self.fractions(displacement).round())
 
+    def misses_images(self, reach: Any) -> Any:
+        """Whether `reach` passes half of the width, by more than rounding."""
+        return 2 * reach > self.width * (1 + 1e-6)
+
     def nearest(self, displacement: Any) -> Any:
         """The shortest copy of `displacement` `[..., d]`, if one is within half of the `width`."""
         return displacement - self.cartesian(self.images(displacement))

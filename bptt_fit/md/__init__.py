@@ -18,6 +18,7 @@ from bptt_fit.md.minima import elastic_constants, minimize
 from bptt_fit.md.order import bond_order, nematic_order
 from bptt_fit.md.packing import place_chains, place_molecules
 from bptt_fit.md.patchy import angular_patches
+from bptt_fit.md.rdf import radial_distribution
 from bptt_fit.md.sampling import sample
 from bptt_fit.md.scattering import structure_factor
 from bptt_fit.md.schedules import knots
@@ -28,7 +29,6 @@ from bptt_fit.md.structure import (
     cluster_size,
     coordination,
     neighbors,
-    radial_distribution,
 )
 from bptt_fit.md.terms.angles import angles, dihedrals
 from bptt_fit.md.terms.bonds import bonds

@@ -51,7 +51,7 @@ def fits_box(name: str, reach: Any, box: Any, periodic: Periodic) -> None:
         return
     # In NumPy: under `jit`, arithmetic on even a constant JAX array is traced.
     known = Cell.checked(box, periodic)
-    if float(reach) > known.width / 2 * (1 + 1e-6):
+    if known.misses_images(float(reach)):
         what = "least width between opposite faces" if known.is_slanted else "shortest side"
         raise ValueError(
             f"{name}, {float(reach):g}, is more than half of the box's {what}, "

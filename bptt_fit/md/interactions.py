@@ -193,7 +193,7 @@ def longest_cutoff(interaction: Interaction) -> float:
 
 def too_small(interaction: Interaction, cell: Cell) -> jax.Array:
     """Whether a cutoff passes half of the box, for a box that is known only at run time."""
-    return cell.is_flat | (cell.width * (1 + 1e-6) < 2 * longest_cutoff(interaction))
+    return cell.is_flat | cell.misses_images(longest_cutoff(interaction))
 
 
 def check_sizes(interaction: Interaction, n: int, box: Box, periodic: Periodic) -> None:

@@ -72,12 +72,7 @@ def periodic_neighborhood(state: State, reach: Any, max_neighbors: int) -> Neigh
     _, cell = geometry(state)
     arguments.fits_box("The observable's range", reach, cell.box, cell.periodic)
     found = neighborhood(state, reach, max_neighbors)
-    return found._replace(sound=jnp.where(misses_images(reach, cell), jnp.nan, found.sound))
-
-
-def misses_images(reach: Any, cell: Cell) -> Any:
-    """Whether `reach` passes half of a cell that may be known only at run time."""
-    return 2 * reach > cell.width * (1 + 1e-6)
+    return found._replace(sound=jnp.where(cell.misses_images(reach), jnp.nan, found.sound))
 
 
 def bonded(state: State, cutoff: Any, width: Any, max_neighbors: int) -> tuple[Neighborhood, Any]:

@@ -1,6 +1,5 @@
 """Observables that are sums over pairs, which the kernels find without a table of neighbours."""
 
-import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -20,7 +19,6 @@ from bptt_fit.md.neighborhood import (
     bonded,
     fade_width,
     geometry,
-    misses_images,
 )
 from bptt_fit.md.terms.base import length
 from bptt_fit.trees import is_traced
@@ -43,13 +41,6 @@ class PairSum(NamedTuple):
     shape: tuple[int, ...]
 
 
-NODES_A_WIDTH = 8
-"""Of the grid under a smoothed histogram. Its error is then 1e-6 of a Gaussian's height."""
-
-_BAND = 6  # widths on each side of a Gaussian's centre
-_POINTS_AT_ONCE = 64
-
-
 def pair_sum(
     state: State,
     what: PairSum,
@@ -70,8 +61,8 @@ def pair_sum(
     total, overflowed = _sum(what, backend, numbers, position, cell, attributes, pairs)
     if not is_traced(overflowed) and overflowed:
         raise ValueError(
-            f"The particles have more neighbours in range than there is room for, which is "
-            f"{max_neighbors} each. Raise max_neighbors."
+            "The particles have more neighbours in range than there is room for. Raise "
+            f"max_neighbors above their mean number; it is {max_neighbors}."
         )
     return jnp.asarray(total)
 
@@ -118,7 +109,7 @@ def _sum(
     )
     total, overflowed = (kernels.forces if by_particle else kernels.energy)(plan)
     total = total[..., : what.shape[-1]]
-    sound = jnp.where(misses_images(pairs.cutoff, cell), jnp.nan, 1).astype(dtype)
+    sound = jnp.where(cell.misses_images(pairs.cutoff), jnp.nan, 1).astype(dtype)
     return total * sound, overflowed
 
 
@@ -149,34 +140,3 @@ def _from_both_ends(of_bond: OfBond) -> Summand:
         return [of_bond(weight, r, sign * direction) for sign in (1, -1)]
 
     return summand
-
-
-def on_grid(r: jax.Array, width: Any, weight: Any) -> tuple[jax.Array, jax.Array]:
-    """A summand that spreads `weight` over the four nodes around `r`, by the cubic B-spline."""
-    x = r * (NODES_A_WIDTH / width)
-    t = x - jnp.floor(x)
-    u = 1 - t
-    shares = jnp.stack([u**3, 4 + t * t * (3 * t - 6), 4 + u * u * (3 * u - 6), t**3])
-    return jnp.floor(x), weight / 6 * shares
-
-
-def grid_shape(reach: float, width: float) -> tuple[int, int]:
-    return int(reach * NODES_A_WIDTH / width) + 2, 4
-
-
-def smoothed(bins: jax.Array, r: np.ndarray, width: float) -> jax.Array:
-    """Σ weight × a normal density of that `width`, at each of `r`, from the bins of `on_grid`."""
-    nodes = sum(jnp.pad(column, (k, 3 - k)) for k, column in enumerate(bins.T))
-    places = (np.arange(len(bins) + 3) - 1) / NODES_A_WIDTH  # in widths
-    variance = 1 - 1 / (3 * NODES_A_WIDTH**2)  # the B-spline has supplied the rest
-
-    def at(centres: np.ndarray) -> jax.Array:
-        first, end = np.searchsorted(places, [centres.min() - _BAND, centres.max() + _BAND])
-        offsets = places[first:end, None] - centres
-        heights = np.exp(-0.5 * offsets**2 / variance) / (width * math.sqrt(math.tau * variance))
-        return jnp.matmul(
-            jnp.asarray(nodes)[first:end], heights.astype(bins.dtype), precision="highest"
-        )
-
-    batches = np.array_split(np.asarray(r, float) / width, math.ceil(len(r) / _POINTS_AT_ONCE))
-    return jnp.concatenate([at(centres) for centres in batches])

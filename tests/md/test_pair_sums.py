@@ -62,3 +62,11 @@ def test_without_a_compiler_too_little_room_is_an_error(monkeypatch):
     monkeypatch.setattr(kernels, "can_compile", lambda: False)
     with pytest.raises(ValueError, match="Raise max_neighbors"):
         md.coordination(state(np.tile(POSITION, (2, 1))), 2.0, max_neighbors=1)
+
+
+def test_distances_that_are_traced_get_a_warning_with_the_cure():
+    state = SimpleNamespace(position=jnp.array([[0.0, 0.0], [1.0, 0.0]]), box=np.full(2, 8.0))
+    g = lambda linspace: jax.jit(lambda: md.radial_distribution(state, linspace(1, 2, 3), 0.1))()
+    with pytest.warns(UserWarning, match="Make them with NumPy"):
+        slow = g(jnp.linspace)
+    np.testing.assert_allclose(slow, g(np.linspace), atol=1e-3)
