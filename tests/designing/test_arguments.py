@@ -17,7 +17,7 @@ def design(**changes):
     return bf.design(**given | changes)
 
 
-@pytest.reference.parametrize(
+@pytest.mark.parametrize(
     ("bounds", "upper"),
     [
         ((-1, 1), ([1, 1], 1, 1)),
@@ -32,7 +32,7 @@ def test_a_pair_bounds_all_that_lies_below_it(bounds, upper):
     np.testing.assert_array_equal(found["b"]["d"], np.full((2, 2), upper[2]))
 
 
-@pytest.reference.parametrize(
+@pytest.mark.parametrize(
     ("changes", "error", "words"),
     [
         ({"dynamics": square}, TypeError, "takes a Dynamics first"),

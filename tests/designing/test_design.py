@@ -10,7 +10,7 @@ from bptt_fit import cli
 from tests.designing.toys import BOUNDS, START, chance, near, scatter, trapped
 from tests.systems import trap
 
-extended = pytest.reference.extended
+extended = pytest.mark.extended
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_a_design_that_is_cut_short_resumes_bit_for_bit(run, tmp_path):
 
 
 @extended
-@pytest.reference.parametrize(
+@pytest.mark.parametrize(
     ("budget", "verdict", "suspect"),
     [(None, "not reached", "the model"), (10, "out of budget", "the budget")],
 )

@@ -27,7 +27,7 @@ def test_an_entry_of_a_symmetric_table_moves_with_its_mirror_and_lost_runs_are_s
     assert found.figure().axes[0].get_ylabel() == "x[2,2]"
 
 
-@pytest.reference.parametrize(
+@pytest.mark.parametrize(
     ("over", "words"),
     [
         ("depth", "names no parameter"),
