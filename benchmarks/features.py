@@ -9,6 +9,7 @@ import numpy as np
 import bptt_fit as bf
 from benchmarks import measure
 from bptt_fit import md
+from bptt_fit.execution import Program
 from bptt_fit.md import potentials
 
 CASES, CORES = ("models", "losses", "observables"), 1
@@ -35,7 +36,7 @@ def settled(dynamics, params, replicas):
 
 
 def ready(function, *args):
-    compiled = jax.jit(function).lower(*args).compile()
+    compiled = Program(function).compiled(*args)  # as `train` would
     jax.block_until_ready(compiled(*args))
     return partial(compiled, *args)
 

@@ -16,6 +16,7 @@ import numpy as np
 from benchmarks import measure, peer
 from benchmarks.models import MODELS
 from benchmarks.systems import SYSTEMS
+from bptt_fit.execution import Program
 
 CASES, CORES = (*SYSTEMS, *MODELS), 1
 HEADER = "system", "ours, µs", "jax-md, µs", "gain", "gain on XLA", "compile, s", "memory, MB"
@@ -38,13 +39,15 @@ def rows(name, seeds, thorough=False):
     steps, counts = (40, (1, 4)) if large else (100, (8, 32))
     entries, calls = [], []
 
-    def compiled(function, *args):
-        start = time.perf_counter()
-        return jax.jit(function).lower(system.params, *args).compile(), time.perf_counter() - start
+    def compiled(function, replicas, as_train_does=False):
+        start, args = time.perf_counter(), (system.params, replicas)
+        if as_train_does:
+            return Program(function).compiled(*args), time.perf_counter() - start
+        return partial(jax.jit(function).lower(*args).compile()), time.perf_counter() - start
 
     def enter(label, program, compile_seconds, replicas):
-        start = time.perf_counter()
-        megabytes = measure.peak_megabytes(program, system.params, replicas)  # also the warm-up
+        start = time.perf_counter()  # this call is also the warm-up
+        megabytes = measure.peak_megabytes(program.func, *program.args, system.params, replicas)
         count = len(jax.tree.leaves(replicas)[0]) * steps
         first_time = 1e6 * (time.perf_counter() - start) / count
         entries.append(Entry(label, compile_seconds, megabytes, count, first_time))
@@ -53,7 +56,7 @@ def rows(name, seeds, thorough=False):
     # Ours are compiled before the assembly, which would warm the kernel cache.
     keys = jax.random.split(jax.random.key(0), counts[0])
     shapes = jax.eval_shape(jax.vmap(system.dynamics("xla").init, (0, None)), keys, system.params)
-    ours = {b: compiled(system.gradient(b, steps), shapes) for b in ("auto", "xla")}
+    ours = {b: compiled(system.gradient(b, steps), shapes, True) for b in ("auto", "xla")}
     states = system.replicas(counts[1], 1000 if large else 5000)
     first = lambda count: jax.tree.map(lambda x: x[:count], states)
     check_forces(system, jax.tree.map(lambda x: x[0], states))
