@@ -110,14 +110,24 @@ class Waves:
         )
 
     def _direct(self, charges: jax.Array, turns: jax.Array, numbers: list[np.ndarray]) -> jax.Array:
-        """|Σ q exp(i k · x)|², which factorises by axis."""
+        """|Σ q exp(i k · x)|², which factorises by axis.
+
+        The sum is over products of real cosines and sines, which opposite waves share. A complex
+        product takes three times as long.
+        """
         angles = (
-            math.tau * turns[:, k, None] * m.astype(turns.dtype) for k, m in enumerate(numbers)
+            math.tau * turns[:, k, None] * m[m >= 0].astype(turns.dtype)
+            for k, m in enumerate(numbers)
         )
-        x, y, z = (lax.complex(jnp.cos(angle), jnp.sin(angle)) for angle in angles)
+        x, y, z = (jnp.hstack([jnp.cos(angle), jnp.sin(angle)]) for angle in angles)
         planes = (y[:, :, None] * z[:, None]).reshape(len(turns), -1)
         sums = jnp.matmul((charges[:, None] * x).T, planes, precision="highest")
-        return (sums.real**2 + sums.imag**2).reshape([len(m) for m in numbers])
+        sums = lax.complex(*jnp.split(sums.reshape(-1, y.shape[1], z.shape[1]), 2, axis=2))
+        for axis in (0, 1):
+            cos, sin = jnp.split(sums, 2, axis)
+            negative = lax.slice_in_dim(cos - 1j * sin, 1, None, axis=axis)
+            sums = jnp.concatenate([cos + 1j * sin, jnp.flip(negative, axis)], axis)
+        return sums.real**2 + sums.imag**2
 
     def _on_mesh(
         self, charges: jax.Array, turns: jax.Array, numbers: list[np.ndarray]
