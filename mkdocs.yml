@@ -32,33 +32,23 @@ plugins:
 
 nav:
   - Home: index.md
-  - Start:
-      - concepts.md
-      - tutorial.md
-      - design.md
+  - tutorial.md
+  - Jobs:
+      - assembly.md
+      - measurements.md
       - coarse_graining.md
-      - gallery.md
-      - defaults.md
-  - Model:
-      - particles.md
-      - molecules.md
-      - cells.md
-      - observables.md
-      - simulations.md
-  - Fit:
-      - estimators.md
-      - step.md
-      - update_rules.md
+      - protocols.md
+      - scale.md
+  - Concepts:
+      - concepts.md
+      - models.md
+      - gradients.md
       - trust.md
-  - Run:
       - runs.md
-      - inspecting.md
-      - files.md
-      - sweeps.md
-      - devices.md
   - Look up:
+      - gallery.md
       - reference.md
       - limits.md
       - performance.md
       - format.md
-      - architecture.md
+      - contributing.md

@@ -1,6 +1,5 @@
-"""The README's script and the notebooks run as they are printed, and reach their targets."""
+"""The notebooks run as they are printed, and reach their targets."""
 
-import re
 from pathlib import Path
 
 import nbclient
@@ -10,21 +9,6 @@ import pytest
 import bptt_fit as bf
 
 ROOT = Path(__file__).parents[1]
-
-
-def execute(code):
-    names = {"__name__": "__main__"}
-    exec(code, names)
-    return names["run"]
-
-
-@pytest.mark.optimised
-@pytest.mark.extended
-def test_the_readme_script(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    run = execute(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
-    assert run["loss"][-5:].mean() < 0.05 * run["loss"][0].mean()
 
 
 @pytest.mark.extended

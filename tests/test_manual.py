@@ -1,10 +1,9 @@
-"""The manual's Python examples run as they are printed, and its reference is complete."""
+"""The manual's examples run as they are printed, and its reference is complete."""
 
-import ast
-import functools
-import inspect
 import re
 import runpy
+import shlex
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,147 +11,166 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
-import optax
 import pytest
 
 import bptt_fit as bf
-from bptt_fit import analysis, cg, md, plot
+from bptt_fit import analysis, cli, md
 from bptt_fit.md import potentials
 
-DOCS = Path(__file__).parents[1] / "docs"
-LIBRARY = {"bf": bf, "md": md, "analysis": analysis, "plot": plot, "potentials": potentials}
-LIBRARY["cg"] = cg
-STARTS_PROCESSES = re.compile(r"bf\.sweep\(|bf\.search\(|jax\.distributed")
-PARAMS = {"k": 2.0}
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+KEY = jax.random.key(0)
 
 
 def blocks(page):
-    text = (DOCS / f"{page}.md").read_text(encoding="utf-8")
-    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text("utf-8"), re.S | re.M)
 
 
-def run_page(page, **assumed):
+def run_page(page):
     """The names that a page's examples leave, after the index's imports."""
     names = {"__name__": "__main__"}
-    exec(blocks("index")[0], names)
-    names |= assumed
-    for code in blocks(page):
-        if not STARTS_PROCESSES.search(code):
-            exec(compile(code, f"docs/{page}.md", "exec"), names)
+    for code in blocks("index") + blocks(page):
+        exec(compile(code, f"docs/{page}.md", "exec"), names)
     return names
+
+
+def script(name, *codes):
+    Path(name).write_text("\n\n".join(codes), encoding="utf-8")
+
+
+def commands(page):
+    """The arguments of each `bptt-fit` on a page."""
+    lines = re.findall(r"^    bptt-fit (.*)", PAGES[page].read_text("utf-8"), re.M)
+    return [shlex.split(line) for line in lines if "--help" not in line]
 
 
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def trap():
-    """What most fragments assume: a system, a loss, and the values made from them."""
-    dynamics = bf.Dynamics(
-        lambda key, params: jax.random.normal(key), lambda params, x: x * (1 - 0.01 * params["k"])
-    )
-    loss = lambda params, x: x**2
-    optimizer = optax.sgd(0.1)
-    return {
-        "dynamics": dynamics,
-        "loss": loss,
-        "simulation": bf.truncated_bptt(dynamics, loss, windows=2, steps_per_window=5),
-        "optimizer": optimizer,
-        "params": PARAMS,
-        "opt_state": optimizer.init(PARAMS),
-        "md_state": jnp.array([1.0, 2.0]),
-        "aux": None,
-    }
-
-
-@pytest.fixture
-def fluid():
-    pair = md.pair(lambda params, r: potentials.wca(r, params["k"]), cutoff=1.2, backend="xla")
-    return pair, md.langevin(pair, n=16, box=(8.0, 8.0), kT=1.0, dt=0.005)
+    yield
+    plt.close("all")
 
 
 def test_the_reference_has_every_public_name():
-    listed = re.findall(r"^::: \S*?(\w+)$", (DOCS / "reference.md").read_text("utf-8"), re.M)
-    public = {*bf.__all__, *bf.optim.__all__, *bf.goals.__all__}
-    assert public - {*listed} == {"__version__", "optim", "goals"}
-
-
-@pytest.mark.parametrize("page", sorted(p.stem for p in DOCS.glob("*.md") if blocks(p.stem)))
-def test_every_call_of_the_library_fits_its_signature(page):
-    """This reaches what does not run too: unused functions, and whatever starts processes."""
-    for call in ast.walk(ast.parse("\n".join(blocks(page)))):
-        if isinstance(call, ast.Call) and re.fullmatch(r"[\w.]+", name := ast.unparse(call.func)):
-            root, *path = name.split(".")
-            if root in LIBRARY:
-                signature = inspect.signature(functools.reduce(getattr, path, LIBRARY[root]))
-                assert signature.bind(*call.args, **{k.arg: k.value for k in call.keywords})
+    listed = re.findall(r"^::: \S*?(\w+)$", PAGES["reference"].read_text("utf-8"), re.M)
+    assert {*bf.__all__, *bf.optim.__all__, *bf.goals.__all__} - {*listed} == {
+        "__version__",
+        "goals",
+    }
 
 
 def test_no_page_with_examples_is_left_out():
-    pages = {path.stem for path in DOCS.glob("*.md") if blocks(path.stem)}
     run = re.findall(r'(?:run_page|blocks)\(\s*"(\w+)"', Path(__file__).read_text("utf-8"))
-    assert pages - {*run} == {"sweeps"}
+    assert {page for page in PAGES if blocks(page)} == {*run}
 
 
-def tutorial(count):
-    Path("bonds.py").write_text("\n\n".join(blocks("tutorial")[:count]), encoding="utf-8")
-    return runpy.run_path("bonds.py", run_name="__main__")
+def test_the_citation_and_the_changelog_have_this_version():
+    assert f"version: {bf.__version__}\n" in (ROOT / "CITATION.cff").read_text("utf-8")
+    assert f"## {bf.__version__}\n" in (ROOT / "CHANGELOG.md").read_text("utf-8")
+
+
+def test_every_command_has_known_options():
+    """This reaches those that need a cluster too."""
+    for arguments in (x for page in PAGES for x in commands(page)):
+        assert cli._parser().parse_args(arguments).command
 
 
 @pytest.mark.extended
-def test_the_tutorial_converges_and_passes_its_check():
-    run = tutorial(4)["run"]
-    assert run["verdict"][-1] == "converged"
-    assert run["evaluation/passed"]
-    assert Path("runs/bonds.png").exists()
+def test_the_tutorial_and_the_pages_that_use_its_script(monkeypatch):
+    script("bonds.py", *blocks("tutorial"))
+    run = runpy.run_path("bonds.py", run_name="__main__")["run"]
+    assert run["verdict"][-1] == "converged" and run["evaluation/passed"]
+    assert run.params["r0"] == pytest.approx(1.07, abs=0.02)
+    assert run_page("runs")["run"].iterations == run.iterations
+    assert run_page("format")["settings"] == {"length": 1.15, "kT": 1.0}
+    assert all(Path(name).exists() for name in ("runs/bonds.png", "fit.png"))
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert list(run_page("scale")["runs"].table()["passed"]) == [True] * 4
+    del sys.modules["bonds"]
 
 
 @pytest.mark.extended
-def test_the_tutorials_sweep():
-    table = tutorial(5)["runs"].table()
-    plt.close("all")
-    assert list(table["passed"]) == [True] * 4
+@pytest.mark.optimised
+def test_measurements():
+    names, r = run_page("measurements"), np.linspace(0.85, 2.4, 64)
+    liquid = md.pair(lambda _, r: potentials.lennard_jones(r), cutoff=2.5, tail=True)
+    truth = md.langevin(liquid, n=200, box=(6.4,) * 3, kT=1.2, dt=0.005)
+    frames = md.sample(truth, 0.0, KEY, replicas=8, frames=64, steps=40, burn_in=1000)
+    position, box = frames["position"], frames["box"]
+    np.savetxt("rdf.csv", np.c_[r, analysis.radial_distribution(position, box, r, 0.02)])
+    forces = jax.vmap(lambda x: liquid.forces(0.0, x, box=box))(position)
+    state = truth.init(KEY, 0.0)
+    pressure = jax.vmap(lambda x: md.pressure(liquid, 0.0, state.replace(position=x), 1.2))
+    settings = {"pressure": float(pressure(position).mean())}
+    run = bf.train(names["experiment"], 15, settings=settings, quiet=True)
+    assert run["evaluation/passed"] and (found := run.params)
+    assert found["sigma"] == pytest.approx(1, abs=0.01)
+    assert found["epsilon"] == pytest.approx(1, abs=0.1)
+
+    diffusion, states = names["diffusion"](truth, 0.25), jax.tree.map(lambda x: x[None], state)
+    assert jax.eval_shape(diffusion, 0.0, states, None)[0].grad.shape == (1, 32)
+
+    with Path("forces.xyz").open("w") as file:
+        for rows in np.concatenate([position, forces], -1)[::16]:
+            file.write('200\nLattice="6.4 0 0 0 6.4 0 0 0 6.4" ')
+            file.write("Properties=species:S:1:pos:R:3:forces:R:3\n")
+            np.savetxt(file, rows, "Ar" + " %.6f" * 6)
+    metrics = bf.train(names["from_forces"], 15, quiet=True).read("metrics/forces", -1)
+    assert metrics["held_out"] < 0.1 * metrics["size"]
 
 
-def test_runs_and_the_pages_that_use_its_experiment(trap):
-    names = run_page("runs")
-    run = names["run"]
-    assert run.params["centre"] == pytest.approx(3, abs=0.01)
-    assert run_page("format")["settings"] == {"target": 3.0}
-    assert run_page("trust", experiment=names["experiment"], run=run)["found"].steps_per_window
-    split = run_page("devices", **trap, experiment=names["experiment"])
-    assert split["run"].params["centre"] == pytest.approx(2, abs=0.01)
+@pytest.mark.extended
+def test_protocols():
+    names = run_page("protocols")
+    run = bf.train(names["experiment"], 25, quiet=True)
+    assert run["mean_loss"][-5:].mean() == pytest.approx(25 / 3, rel=0.02)
+    path = run["params/path"][5:].mean(0)
+    np.testing.assert_allclose(path, np.linspace(5 / 3, 10 / 3, 6), atol=0.05)
+    assert names["anneal"]().step.upper_bounds["kT"].tolist() == [1] * 4
 
 
-def test_particles():
-    names = run_page("particles")
-    assert names["energy"] < 0
-    values = {"depth": 1.0, "eigvals": jnp.ones(3)}
-    for body in ("janus", "ellipsoids"):
-        energy = jax.eval_shape(names[body], values, jnp.ones(3), jnp.eye(3), jnp.eye(3))
-        assert energy.shape == ()
+def test_assembly():
+    built = run_page("assembly")["experiment"]()
+    assert built.step.upper_bounds == {"angle": 180, "depth": 20}
 
 
-def test_molecules():
-    names, key = run_page("molecules"), jax.random.key(0)
-    params = dict.fromkeys(("bending", "epsilon", "c", "k", "speed", "align"), 1.0)
-    for name in ("silicon", "copper", "biased"):
-        energy = functools.partial(names[name].energy, box=(20, 20, 20))
-        assert jax.eval_shape(energy, params, names["positions"]).shape == ()
-    flock = names["flock"]
-    assert jax.eval_shape(lambda: flock.step(params, flock.init(key, params))).orientation.ndim == 1
+@pytest.mark.extended
+@pytest.mark.optimised
+def test_the_readmes_design_finds_a_right_angle():
+    script("squares.py", blocks("README")[0])
+    assert cli.main(["run", "squares.py", "--out", "squares.h5", "--iterations", "25"]) == 0
+    run = bf.load("squares.h5")
+    assert run.params["angle"] == pytest.approx(np.pi / 2, abs=0.25)
+    assert run["evaluation/goal"] > 0.5
 
 
-def test_cells():
-    names, key = run_page("cells"), jax.random.key(0)
-    params = {"epsilon": 1.0, "charge": 0.5}
-    film, state = (jax.eval_shape(names[x].init, key, params) for x in ("film", "liquid"))
-    assert film.box.shape == (3, 3) and film.periodic == (True, True, False)
-    assert jax.eval_shape(names["misfit"], params, state).shape == ()
-    forces = functools.partial(names["salt"].forces, box=(9, 9, 9))
-    assert jax.eval_shape(forces, params, state.position).shape == (500, 3)
+def test_models():
+    names = run_page("models")
+    assert 200 * 15 < names["energy"] < 200 * 25  # a bond of Kremer and Grest's has about 21 kT
+    apart = jnp.array([[0.0, 0.0], [1.0, 0.0]] + [[3.0 * k, 9.0] for k in range(62)])
+    depths = {"depth": jnp.array([[1.0, 2.0], [2.0, 3.0]])}
+    assert names["mixture"].energy(depths, apart, box=(200, 20)) == pytest.approx(-2)
+    facing = jnp.array([0, 0, 1.15]), jnp.eye(3), jnp.diag(jnp.array([1.0, -1, -1]))
+    assert names["janus"]({"depth": 3.0}, *facing) == pytest.approx(-3)
+    # A bond across the box's edge, and one that makes an angle of 120° with it.
+    position = np.array([[7.5, 4], [0.5, 4], [1, 4 + 0.75**0.5], [4, 1]])
+    chain = SimpleNamespace(position=position, box=np.full(2, 8.0))
+    cosine = jax.jit(lambda: names["mean_cosine_between_bonds"](chain))()
+    assert cosine == pytest.approx(-0.5, abs=1e-5)
+    trap, params = names["trap"], {"k": 2.0}
+    assert 0 < abs(trap.step(params, trap.init(KEY, params))["x"]) < 1
+
+
+def test_gradients():
+    names, rule = run_page("gradients"), bf.optim.auto()
+    drift = bf.Dynamics(lambda key, params: jnp.zeros(()), lambda p, x: (x + p["depth"]) / 2)
+    loss = lambda params, x: (x + 1) ** 2
+    assert names["my_loop"](drift, loss, {"depth": 0.0})[0]["depth"] == pytest.approx(-1, abs=0.05)
+    params = {"depth": 0.0, "pattern": jnp.array([0.0, 2.0])}
+    simulation = bf.truncated_bptt(drift, loss, windows=1, steps_per_window=4)
+    step = names["constrained"](simulation, rule, params)
+    moved = step(params, rule.init(params), jnp.zeros(2), None)[0]
+    assert moved["depth"] == 0 and moved["pattern"].tolist() == [0, 1]
 
 
 def write_chains(structure, topology, types, bond):
@@ -184,82 +202,19 @@ def test_coarse_graining():
     assert len(names["experiment"]().params) == len(names["mapped"].params) == 5
     assert set(names["stiff"].params) == {"pair A A", "pair A B", "pair B B"}
     assert names["frames"]["force"] == pytest.approx(np.full((16, 450, 3), 20))
+    script("beads.py", blocks("README")[1])
+    assert len(runpy.run_path("beads.py")["experiment"]().params) == 5
 
 
-def test_design():
-    built = run_page("design")["experiment"]()
-    assert built.step.upper_bounds == {"angle": 180, "depth": 20}
-
-
-def test_observables(fluid):
-    state = jax.eval_shape(fluid[1].init, jax.random.key(0), PARAMS)
-    names = run_page("observables")
-    assert jax.eval_shape(names["loss"], PARAMS, state).shape == ()
-    # A bond across the box's edge, and one that makes an angle of 120° with it.
-    position = np.array([[7.5, 4], [0.5, 4], [1, 4 + 0.75**0.5], [4, 1]])
-    chain = SimpleNamespace(position=position, box=np.full(2, 8.0))
-    assert jax.jit(lambda: names["bond_angle"](chain))() == pytest.approx(-0.5, abs=1e-5)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from importing jax-md
-@pytest.mark.filterwarnings("ignore:Explicitly requested dtype.*float64")  # from its sums
-def test_simulations():
-    names = run_page("simulations")
-    assert names["results"].grad["k"].shape == (64, 4)
-    state = jax.eval_shape(names["dynamics"].init, jax.random.key(0), {"sigma": 1.0})
-    assert state.position.shape == (64, 2)
-
-
-def test_estimators(trap, fluid):
-    pair, dynamics = fluid
-    point = trap["simulation"]
-    assumed = trap | {"dynamics": dynamics, "fluid": pair, "cold": point, "hot": point}
-    assumed |= {"steps": 10, "dt": 0.005, "kT": 1.0, "centre": lambda params, time: time}
-    assumed |= {"r": np.linspace(1, 2, 5), "g_target": 1.0, "pressure_target": 1.0}
-    names = run_page("estimators", **assumed)
-    state = jax.eval_shape(dynamics.init, jax.random.key(0), PARAMS)
-    mean = jax.eval_shape(names["observable"], PARAMS, state)
-    assert jax.eval_shape(names["misfit"], PARAMS, mean).shape == ()
-    assert jax.eval_shape(names["work"], PARAMS, state).shape == ()
-
-
-def test_step(trap):
-    objective = {"g": PARAMS, "objective": None, "optimizer_update": lambda *args, **keywords: None}
-    names = run_page("step", **trap, **objective)
-    assert not names["results"].info.rejected
-    assert names["lower"]["range"] == names["upper"]["range"] == 1.5
-
-
-def test_update_rules(trap):
-    names = run_page("update_rules", **trap)
-    assert names["loss"](names["params"]) < 1e-3
-
-
-def test_files(fluid):
-    gsd = pytest.importorskip("gsd.hoomd")
-    Path("rdf.xvg").write_text("@ title\n0.1 0\n0.2 1.5\n0.3 1\n", encoding="utf-8")
-    frame = gsd.Frame()
-    frame.configuration.box, frame.particles.N = [8, 8, 8, 0, 0, 0], 128
-    frame.particles.position = np.random.default_rng(0).uniform(-4, 4, (128, 3))
-    with gsd.open("melt.gsd", "w") as file:
-        file.append(frame)
-    names = run_page("files", pair=fluid[0])
-    assert names["frames"].position.shape == (1, 128, 3)
-
-
-def test_architecture(trap):
-    names = run_page("architecture")
-    assert names["gaussian_core"](0.0) == 1
+def test_contributing():
+    names = run_page("contributing")
     film = names["areas"](lambda tension, area: tension * area, [(0, 1, 2)], backend="xla")
     corners = np.array([[0, 0, 0], [2, 0, 0], [0, 1, 0.0]])
     dynamics = names["boa"](film, n=3, box=(9, 9, 9), kT=0, dt=0.1, gamma=0, positions=corners)
     moved = dynamics.step(3.0, dynamics.init(jax.random.key(0), 3.0)).position
     np.testing.assert_allclose(moved[1], [2 - 1.5 * 0.1**2 / 2, 0, 0], atol=1e-6)
-    simulation = names["ForwardMode"](
-        dynamics=trap["dynamics"], loss=trap["loss"], windows=2, burn_in=0, steps=5
-    )
-    rule = names["sign_descent"](0.5)
-    step = bf.fit_bptt(simulation, rule.update)
-    params, _, results, *_ = step(PARAMS, rule.init(PARAMS), trap["md_state"], None)
-    assert params["k"] == 2.5
-    np.testing.assert_allclose(results.grad["k"][0], [-0.1 * 0.98**9, -0.2 * 0.98**19], 1e-5)
+    decay = bf.Dynamics(lambda key, k: jnp.ones(()), lambda k, x: x * (1 - 0.01 * k))
+    loss = lambda k, x: x**2
+    simulation = names["ForwardMode"](dynamics=decay, loss=loss, windows=2, burn_in=0, steps=5)
+    results, _ = simulation(2.0, jnp.ones(1), None)
+    np.testing.assert_allclose(results.grad[0], [-0.1 * 0.98**9, -0.2 * 0.98**19], 1e-5)

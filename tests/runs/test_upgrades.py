@@ -69,7 +69,7 @@ def test_frames_that_were_stored_with_their_faults(tmp_path, raised):
     assert list(run["metrics/sampled"]) == [True, False, raised]
 
 
-def test_kfac_from_before_it_kept_a_control_and_gave_a_small_matrix_a_dense_block(tmp_path):
+def test_kfac_from_before_its_step_control_and_its_dense_blocks(tmp_path):
     def experiment():
         rule, rows = bf.optim.kfac(update_every=5), jnp.eye(20).reshape(20, 4, 5)
         step = bf.fit_bptt(simulation_of(lambda x: jnp.sum((x - 1) ** 2) / 2, rows), rule.update)
@@ -84,7 +84,7 @@ def test_kfac_from_before_it_kept_a_control_and_gave_a_small_matrix_a_dense_bloc
     np.testing.assert_allclose(bf.train(experiment, 4, tmp_path / "a.h5").params, 1, atol=0.01)
 
 
-def test_auto_from_before_it_had_a_acceleration(tmp_path):
+def test_auto_from_before_it_had_an_acceleration(tmp_path):
     def experiment():
         rule = bf.optim.auto()
         step = bf.fit_bptt(simulation_of(lambda x: (x - 3) ** 2), rule.update)

@@ -21,7 +21,10 @@ def whole(fn: Callable[..., ArrayLike], *, backend: Backend = "auto") -> Interac
     It always runs in XLA. `backend` is that of the terms that it is added to, which are then called
     once a step.
 
-    `fn` takes nearest images itself. The pressure has no meaning if it depends on absolute
+    `fn` takes nearest images itself. JAX does not refuse an index past the end, but takes the last
+    row.
+
+    The pressure has no meaning if it depends on absolute
     positions, so write a trap as a `field`.
     """
     return Interaction((Whole(name="whole", fn=fn),), backend)

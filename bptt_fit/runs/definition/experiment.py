@@ -50,7 +50,7 @@ class Experiment:
             ones. A replica that is flagged, or not finite, is redrawn and counted.
         warm_up: undifferentiated steps that a persistent replica takes when it is drawn.
         evaluate: `(params, key) -> dict of arrays`, the final check. Its key is none that the fit
-            used. It is not jitted, so it may hold any Python. An entry `passed` is its verdict.
+            used. It is not jitted, so it may hold any Python. An entry `passed` says how it went.
         summary: `run -> text`, printed at the end. By default, the check's single numbers.
         figure: `run -> matplotlib Figure`, saved beside the run as a PNG.
     """
