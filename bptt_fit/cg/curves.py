@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ _LEAST_POINTS, _MOST_POINTS = 8, 20_000
 _UNEVEN = 0.1  # of a bin, which a file's digits may round away
 _OFF_ONE, _RIPPLE = 0.05, 0.2  # for the far end of a g(r); and the most that its ripples excuse
 _MARGIN = 3  # empty bins on each side
+_TRAJECTORIES = (".dump", ".lammpstrj", ".xtc", ".trr", ".dcd", ".gsd", ".h5md", ".xyz")
 
 
 class Curve(NamedTuple):
@@ -40,17 +42,21 @@ def scale(key: Key, curve: Curve) -> float:
     return 1.0 if key.kind == "pair" else float(curve.y.max())
 
 
-def checked(key: Key, source: Any, cutoff: float | None) -> Curve:
-    """From a user's file or `(x, y)`."""
+def checked(key: Key, source: Any, columns: Any, length: float, cutoff: float | None) -> Curve:
+    """From `(x, y)` or a file's `columns`, whose unit of `length` is given in nm."""
     is_file = isinstance(source, str | os.PathLike)
     name = f"The curve of the {key}" + (f", in {source}," if is_file else "")
-    x, y = bf.read_curve(source) if is_file else _columns(name, source)
+    if is_file and Path(source).suffix.lower() in _TRAJECTORIES:
+        raise InputError(f"{name} is a trajectory. Pass bf.read_frames(path) in its place.")
+    x, y = bf.read_curve(source, columns) if is_file else _columns(name, source)
     if len(x) < _LEAST_POINTS or not y.max() > 0 or y.min() < -0.2 * y.max():
         raise InputError(
             f"{name} must be a distribution: {_LEAST_POINTS} or more points, at or above zero. It "
             f"has {len(x)}, from {y.min():g} to {y.max():g}."
         )
-    if key.kind in ("angle", "dihedral") and abs(x).max() > 2.1 * math.pi:
+    if key.kind in ("pair", "bond"):
+        x = length * x
+    elif abs(x).max() > 2.1 * math.pi:
         x = np.radians(x)
     curve = _even(name, x, np.maximum(y, 0))
     if cutoff is not None:
@@ -125,8 +131,9 @@ def _check_rdf(name: str, curve: Curve, cutoff: float) -> None:
         )
     if (onset := x[np.argmax(g > 0.5)]) > cutoff:
         raise InputError(
-            f"{name} stays near zero out to {onset:g}, beyond the cutoff of {cutoff:g} nm. If it "
-            "is in Å, divide r by 10, as in `r, g = bf.read_curve(path)` and then `(r / 10, g)`."
+            f"{name} stays near zero out to {onset:g}, beyond the cutoff of {cutoff:g} nm. If "
+            'LAMMPS wrote it, pass units="real" or "metal". Convert any other curve in Å yourself: '
+            "`r, g = bf.read_curve(path)` and then `(r / 10, g)`."
         )
     if x[-1] + 1.5 * curve.spacing < cutoff:
         warnings.warn(

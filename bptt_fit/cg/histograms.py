@@ -50,9 +50,10 @@ def each_box(frames: Mapping[str, Any]) -> np.ndarray:
     return each_frame(np.asarray(frames["box"], float), len(frames["position"]), 3)
 
 
-def measured(system: System, targets: list[Distribution]) -> dict[Key, Curve]:
-    """The curves of `targets` that all have the same frames, which are of `system`."""
-    frames: Any = targets[0].frames
+def measured(
+    system: System, targets: list[Distribution], frames: Mapping[str, Any]
+) -> dict[Key, Curve]:
+    """The curves of `targets` in these `frames` of `system`."""
     bins = {target.key: _bins(system, target, frames) for target in targets}
     found = in_frames(observable(system, bins), frames)
     means = {key: Curve(bins[key].x, found[str(key)].mean(0, float)) for key in bins}

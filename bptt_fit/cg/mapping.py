@@ -47,14 +47,11 @@ def map_frames(
     """
     if not isinstance(atoms, System):
         raise InputError(f"map_frames takes a cg.System first; got a {type(atoms).__name__}.")
-    if units not in known.OF_FILES:
-        raise InputError(f"units must be one of {list(known.OF_FILES)}; got {units!r}.")
+    scales = known.of_files(units)
     types, members = _assigned(atoms, beads)
     mapper = _Mapper(atoms, members)
     _check_joined(atoms, mapper)
-    pieces = [
-        mapper.mapped(as_frames(x), *known.OF_FILES[units]) for x in _pieces(frames, len(atoms))
-    ]
+    pieces = [mapper.mapped(as_frames(x), *scales) for x in _pieces(frames, len(atoms))]
     if not pieces:
         raise InputError("There are no frames. An iterator over pieces can be used only once.")
     mapped = {name: np.concatenate([piece.pop(name) for piece in pieces]) for name in [*pieces[0]]}

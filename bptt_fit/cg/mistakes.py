@@ -73,7 +73,8 @@ def _check_length(system: System, key: Key, what: str, length: float) -> None:
     if not 1 / UNLIKE < length / given < UNLIKE:
         raise InputError(
             f"The {what} of the {key} lies around {length:.3g}, but in the system that bond is "
-            f"{given:.3g} nm long. Both must be in nm: if one is in Å, divide it by 10."
+            f"{given:.3g} nm long. Both must be in nm: if one is in Å, divide it by 10, or give "
+            'a target from LAMMPS units="real".'
         )
 
 

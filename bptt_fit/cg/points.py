@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from bptt_fit.cg import geometry, histograms, mistakes
 from bptt_fit.cg.curves import Curve
 from bptt_fit.cg.kinds import Key
 from bptt_fit.cg.mistakes import UNLIKE
 from bptt_fit.cg.system import System, at_density, check_key
-from bptt_fit.cg.targets import Distribution, Forces, Pressure, Target, as_frames
+from bptt_fit.cg.targets import Distribution, Forces, Pressure, Target, as_frames, converted
 from bptt_fit.errors import InputError
 
 
@@ -85,20 +87,33 @@ def owner(system: System, frames: Mapping[str, Any]) -> System:
     if not 1 / UNLIKE < ratio < UNLIKE:
         raise InputError(
             f"The frames' box is {ratio:.3g} times as wide as the system's. They must be in nm: if "
-            "they are in Å, divide position and box by 10."
+            'LAMMPS wrote them, give the target units="real" or "metal"; or else pass a dict of '
+            "position and box in nm."
         )
     return found
 
 
 def _curves(system: System, targets: list[Distribution]) -> dict[Key, Curve]:
-    by_frames = defaultdict(list)
-    found = {target.key: target.curve for target in targets if target.curve is not None}
+    found, by_frames = {}, defaultdict(list)
     for target in targets:
-        if target.frames is not None:
-            by_frames[id(target.frames["position"])].append(target)
-    for group in by_frames.values():
-        source = owner(system, as_frames(group[0].frames))
+        if target.frames is None:
+            found[target.key] = _renormalised(system, target)
+        else:
+            by_frames[id(target.frames["position"]), target.units].append(target)
+    for (_, units), group in by_frames.items():
+        frames = converted(as_frames(group[0].frames), units)
+        source = owner(system, frames)
         for target in group:
             check_cutoff(source, target.key, target.cutoff or 0)
-        found |= histograms.measured(source, group)
+        found |= histograms.measured(source, group, frames)
     return {target.key: found[target.key] for target in targets}
+
+
+def _renormalised(system: System, target: Distribution) -> Curve:
+    """From LAMMPS's N(N − 1) like pairs to N². A mixture's potentials feel even that difference."""
+    key, curve = target.key, target.curve
+    assert curve is not None
+    if target.units == "gromacs" or key.kind != "pair" or len({*key.beads}) > 1:
+        return curve
+    count = np.count_nonzero(system.original.types == key.beads[0])
+    return Curve(curve.x, curve.y * (1 - 1 / count))

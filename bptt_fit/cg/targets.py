@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from bptt_fit.cg import curves
+from bptt_fit.cg import units as known
 from bptt_fit.cg.curves import Curve
 from bptt_fit.cg.kinds import Key
 from bptt_fit.checks import check_number
@@ -18,16 +19,18 @@ _HIGHEST_PRESSURE = 100_000  # which is 1 bar in pascals
 
 Source: TypeAlias = str | os.PathLike[str] | tuple[Any, Any] | Any
 """A curve's file, its `(x, y)`, or frames of the beads in which to measure it."""
+Columns: TypeAlias = Sequence[int | str] | None
 
 
 @dataclass(frozen=True, eq=False)
 class Distribution:
-    """It has a `curve`, or else the `frames` to measure one in."""
+    """It has a `curve`, in nm, or else the `frames` to measure one in, which are in `units`."""
 
     key: Key
     curve: Curve | None
     frames: Mapping[str, Any] | None
-    cutoff: float | None = None
+    cutoff: float | None
+    units: str
 
 
 @dataclass(frozen=True)
@@ -66,31 +69,58 @@ class FixedTerm:
 Target: TypeAlias = Distribution | Pressure | Forces
 
 
-def rdf(a: str, b: str, curve: Source, *, cutoff: float) -> Distribution:
+def rdf(
+    a: str, b: str, curve: Source, *, cutoff: float, columns: Columns = None, units: str = "gromacs"
+) -> Distribution:
     """The g(r) between two types of bead, which brings their pair potential, out to `cutoff`.
 
-    It counts the pairs that are not excluded, and must tend to 1. Each point stands for a bin.
-    `curve` is a file, `(r, g)`, or frames of the beads in which to measure it.
+    It counts the pairs that are not excluded, and must tend to 1. Each point stands for a bin. As
+    in GROMACS and VOTCA, the pairs among N beads of one type are normalised by N².
+
+    Args:
+        a: a type of bead.
+        b: the same type, or another.
+        curve: a file; `(r, g)`; or frames of the beads in which to measure it, from `map_frames`
+            or `bf.read_frames`.
+        cutoff: in nm.
+        columns: those of r and g in a file that has more, as in `bf.read_curve`.
+        units: `"gromacs"` for nm; or `"real"` or `"metal"` for what LAMMPS wrote in those units.
+            Its lengths are in Å, and its g(r) is normalised by N(N − 1), where N is taken from
+            the system before any resizing.
     """
-    return _distribution(Key.of("pair", a, b), curve, _number("cutoff", cutoff))
+    return _distribution(Key.of("pair", a, b), curve, columns, units, _number("cutoff", cutoff))
 
 
-def bond(a: str, b: str, curve: Source) -> Distribution:
+def bond(
+    a: str, b: str, curve: Source, *, columns: Columns = None, units: str = "gromacs"
+) -> Distribution:
     """The distribution of a bond's length, which brings its potential.
 
-    `curve` is as in `rdf`. It is a plain histogram, of any height, with no Jacobian divided out.
+    The arguments are as in `rdf`. The curve is a plain histogram, of any height, with no Jacobian
+    divided out.
     """
-    return _distribution(Key.of("bond", a, b), curve)
+    return _distribution(Key.of("bond", a, b), curve, columns, units)
 
 
-def angle(a: str, b: str, c: str, curve: Source) -> Distribution:
+def angle(
+    a: str, b: str, c: str, curve: Source, *, columns: Columns = None, units: str = "gromacs"
+) -> Distribution:
     """The same as `bond`, for the angle at `b`. A curve that runs past 2π is in degrees."""
-    return _distribution(Key.of("angle", a, b, c), curve)
+    return _distribution(Key.of("angle", a, b, c), curve, columns, units)
 
 
-def dihedral(a: str, b: str, c: str, d: str, curve: Source) -> Distribution:
+def dihedral(
+    a: str,
+    b: str,
+    c: str,
+    d: str,
+    curve: Source,
+    *,
+    columns: Columns = None,
+    units: str = "gromacs",
+) -> Distribution:
     """The same as `angle`, for a dihedral. It has IUPAC's sign, and trans is π."""
-    return _distribution(Key.of("dihedral", a, b, c, d), curve)
+    return _distribution(Key.of("dihedral", a, b, c, d), curve, columns, units)
 
 
 def pressure(bar: float) -> Pressure:
@@ -107,12 +137,13 @@ def density(kg_per_m3: float, *, pressure: float = 1.0) -> Pressure:
     return Pressure(_bar(pressure), _number("The density", kg_per_m3))
 
 
-def forces(frames: Any, *, weight: float = 1.0) -> Forces:
+def forces(frames: Any, *, weight: float = 1.0, units: str = "gromacs") -> Forces:
     """The forces in `frames` of the beads, such as `map_frames` gives.
 
     At a `weight` of 1, an error of a tenth of their RMS counts as much as one of 0.01 in a g(r).
+    `units` are as in `rdf`.
     """
-    return Forces(as_frames(frames), _number("weight", weight))
+    return Forces(converted(as_frames(frames), units), _number("weight", weight))
 
 
 def term(
@@ -147,10 +178,28 @@ def as_frames(given: Any) -> Mapping[str, Any]:
     return frames
 
 
-def _distribution(key: Key, source: Source, cutoff: float | None = None) -> Distribution:
+def converted(frames: Mapping[str, Any], units: str) -> Mapping[str, Any]:
+    """In nm and kJ/mol."""
+    length, energy = known.of_files(units)
+    scales = {"position": length, "box": length, "force": energy / length}
+    return dict(frames) | {
+        name: scale * np.asarray(frames[name])
+        for name, scale in scales.items()
+        if scale != 1 and frames.get(name) is not None
+    }
+
+
+def _distribution(
+    key: Key, source: Source, columns: Columns, units: str, cutoff: float | None = None
+) -> Distribution:
+    length, _ = known.of_files(units)
+    if columns is not None and not isinstance(source, str | os.PathLike):
+        raise InputError(f"The curve of the {key} is not a file, so leave out columns=.")
     if isinstance(source, str | os.PathLike | tuple | list | np.ndarray):
-        return Distribution(key, curves.checked(key, source, cutoff), None, cutoff)
-    return Distribution(key, None, as_frames(source), cutoff)
+        return Distribution(
+            key, curves.checked(key, source, columns, length, cutoff), None, cutoff, units
+        )
+    return Distribution(key, None, as_frames(source), cutoff, units)
 
 
 def _bar(pressure: Any) -> float:

@@ -152,7 +152,9 @@ def _chosen(
     if columns is None:
         numeric = [k for k in range(width) if any(NUMBER.fullmatch(r.cells[k]) for r in rows)]
         if len(numeric) != 2:
-            raise InputError(f"it has {known}. Say which are x and y, as in columns=(0, 1)")
+            first = int(all(row.cells[0] == str(k) for k, row in enumerate(rows, 1)))  # a count
+            example = f"columns=({first}, {first + 1})"
+            raise InputError(f"it has {known}. Say which are x and y, as in {example}")
         return numeric
     if isinstance(columns, str) or len(columns) != 2:
         raise InputError(f"columns must name x and y, as in (0, 1); got {columns!r}")

@@ -1,13 +1,16 @@
 """Curves, the splines that they bring, and what is refused before a fit starts."""
 
 import math
+import subprocess
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import bptt_fit as bf
 from bptt_fit import cg
 from bptt_fit.cg import histograms
+from bptt_fit.cg.points import StatePoint
 from bptt_fit.cg.splines import Spline
 
 R, LENGTH, THETA = np.arange(151) / 100, np.arange(500) / 1000, np.arange(180) + 0.5
@@ -65,13 +68,53 @@ def test_histograms_count_as_numpy_does():
     system = cg.System(position[0], types, box=(2.4,) * 3, kT=1, mass=1, bonds=bonds)
     frames = {"position": position, "box": system.box}
     targets = [cg.rdf(*two, frames, cutoff=1.1) for two in ("AA", "BA")]
-    found = histograms.measured(system, targets)
+    found = histograms.measured(system, targets, frames)
     r = np.linalg.norm((position[:, None] - position[:, :, None] + 1.2) % 2.4 - 1.2, axis=-1)
     r[:, np.arange(90)[:, None] // 2 == np.arange(90) // 2] = 9
     for target, others in zip(targets, (slice(0, None, 2), slice(1, None, 2)), strict=True):
         curve = found[target.key]
         ideal = 3 * 45**2 * np.diff(4 / 3 * np.pi * curve.edges**3) / 2.4**3
         assert_allclose(curve.y, np.histogram(r[:, ::2, others], curve.edges)[0] / ideal, 1e-4)
+
+
+GAS = """
+units real
+region box block 0 24 0 24 0 24
+create_box 2 box
+create_atoms 1 random 40 1 box
+create_atoms 2 random 60 2 box
+mass * 30
+pair_style zero 11.5
+pair_coeff * *
+compute g all rdf 110 1 1 1 2 2 2 cutoff 11
+fix g all ave/time 1 1 1 c_g[*] file rdf.out mode vector
+dump 1 all custom 1 gas.dump id type x y z
+dump_modify 1 format float %.12g
+run 0
+"""
+
+
+@pytest.mark.extended
+def test_curves_from_lammps_are_those_of_its_frames(tmp_path, program):
+    subprocess.run([program("lmp")], input=GAS.encode(), cwd=tmp_path, check=True)
+    frames, path = bf.read_frames(tmp_path / "gas.dump"), tmp_path / "rdf.out"
+    types = ["1"] * 40 + ["2"] * 60
+    system = cg.System(frames.position[0] / 10, types, box=(2.4,) * 3, kT=1, mass=30)
+    with pytest.raises(ValueError, match=r"columns=\(1, 2\)"):
+        cg.rdf("1", "1", path, cutoff=1.1, units="real")
+    for pair, column in {"11": 2, "12": 4, "22": 6}.items():
+        targets = (
+            cg.rdf(*pair, path, cutoff=1.1, columns=(1, column), units="real"),
+            cg.rdf(*pair, frames, cutoff=1.1, units="real"),
+        )
+        theirs, ours = (StatePoint.of(system, [x], 0.001).curves[x.key] for x in targets)
+        assert_allclose(theirs, ours, rtol=1e-4)
+
+
+def test_forces_from_lammps_are_converted():
+    frames = {"position": np.ones((1, 2, 3)), "box": (20, 20, 20), "force": np.ones((1, 2, 3))}
+    found = cg.forces(frames, units="real").frames
+    assert_allclose([found[name].mean() for name in frames], [0.1, 2, 41.84])
 
 
 def fit(system, rdf=(R, G), bond=(LENGTH, BOND), cutoff=1.0, name="A", more=(), **options):
@@ -87,8 +130,10 @@ def spring(energy):
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        ({"rdf": (10 * R, G)}, "If it is in Å"),
-        ({"rdf": (10 * R, G), "cutoff": 10}, "If it is in Å"),
+        ({"rdf": (10 * R, G)}, 'units="real" .* in Å'),
+        ({"rdf": "beads.LAMMPSTRJ"}, "is a trajectory.* bf.read_frames"),
+        ({"bond": {"position": np.ones((2, 81, 3)), "box": (30, 30, 30)}}, 'units="real"'),
+        ({"rdf": (10 * R, G), "cutoff": 10}, "in Å"),
         ({"bond": (10 * LENGTH, BOND)}, "in Å"),
         ({"rdf": (R, 1.1 * G)}, "not normalised"),
         ({"rdf": (R, R**2 * G)}, "not normalised"),
