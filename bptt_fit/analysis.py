@@ -106,11 +106,21 @@ def fit_sphere(points: ArrayLike) -> tuple[np.ndarray, float]:
     return centre, float(np.linalg.norm(points - centre, axis=1).mean())
 
 
+def histogram_width(r: ArrayLike) -> float:
+    """The standard deviation of a bin, in a histogram whose bins are centred on `r`."""
+    steps = np.diff(np.ravel(r))
+    if not (len(steps) and steps.min() > 0 and np.ptp(steps) <= steps.mean() / 4):
+        raise InputError(
+            "r must rise in even steps, like a histogram's bins, or else give a width."
+        )
+    return float(steps.mean() / np.sqrt(12))
+
+
 def radial_distribution(
     position: ArrayLike,
     box: Box,
     r: ArrayLike,
-    width: float,
+    width: float | None = None,
     *,
     between: tuple[ArrayLike, ArrayLike] | None = None,
     exclude: ArrayLike | None = None,
@@ -119,10 +129,11 @@ def radial_distribution(
     """g at the distances `r` `[k]`, averaged over the frames `[frame, n, d]`.
 
     As in `md.radial_distribution`, it is smoothed by a Gaussian whose standard deviation is
-    `width`, pairs are normalised by N²/2V, and `between` and `exclude` choose among them. `box`
-    may be one for all frames, or one for each.
+    `width`, by default like a histogram. Pairs are normalised by N²/2V, and `between` and `exclude`
+    choose among them. `box` may be one for all frames, or one for each.
     """
     frames, distances = np.asarray(position), np.asarray(r, float)
+    width = histogram_width(distances) if width is None else width
     if frames.ndim != 3 or not len(frames) or distances.ndim != 1 or not width > 0:
         raise InputError(
             "radial_distribution takes positions [frame, n, d], distances [k] and a width above "

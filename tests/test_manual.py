@@ -97,7 +97,10 @@ def test_measurements():
     truth = md.langevin(liquid, n=200, box=(6.4,) * 3, kT=1.2, dt=0.005)
     frames = md.sample(truth, 0.0, KEY, replicas=8, frames=64, steps=40, burn_in=1000)
     position, box = frames["position"], frames["box"]
-    np.savetxt("rdf.csv", np.c_[r, analysis.radial_distribution(position, box, r, 0.02)])
+    edges = np.append(r, 2 * r[-1] - r[-2]) - (r[1] - r[0]) / 2
+    apart = [np.linalg.norm(analysis.bonds(x, box, 2.5).vector, axis=1) for x in position]
+    ideal = len(position) * 200**2 / 6.4**3 * np.diff(4 / 3 * np.pi * edges**3)
+    np.savetxt("rdf.csv", np.c_[r, np.histogram(np.concatenate(apart), edges)[0] / ideal])
     forces = jax.vmap(lambda x: liquid.forces(0.0, x, box=box))(position)
     state = truth.init(KEY, 0.0)
     pressure = jax.vmap(lambda x: md.pressure(liquid, 0.0, state.replace(position=x), 1.2))

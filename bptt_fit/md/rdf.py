@@ -42,7 +42,7 @@ _POINTS_AT_ONCE = 64
 def radial_distribution(
     state: State,
     r: ArrayLike,
-    width: float,
+    width: float | None = None,
     *,
     between: tuple[ArrayLike, ArrayLike] | None = None,
     exclude: arguments.Indices | None = None,
@@ -55,12 +55,17 @@ def radial_distribution(
     Args:
         state: one replica.
         r: the distances. Make them with NumPy: under `jit`, a traced array is far slower.
-        width: of the smoothing.
+        width: of the smoothing. The default blurs as much as a histogram whose bins are centred
+            on `r`, so that it can be compared with one. A wider one gives a backpropagated
+            gradient less noise, but biases a fit to a curve that was not smoothed alike.
         between: two sets of particles, as masks `[n]` or as indices, such as `(species == 0,
             species == 1)`. Only pairs from one to the other count, normalised by their sizes.
         exclude: pairs `[m, 2]` that do not count. They leave the normalisation as it is.
         max_neighbors: how many in range of each particle to make room for, if XLA runs it.
     """
+    if width is None:
+        arguments.known("r", r, "Make it with NumPy, or give a width.")
+        width = analysis.histogram_width(np.asarray(r))
     check_number("width", width, above=0)
     distances: Any = r if is_traced(r) else np.asarray(r)
     if distances.ndim != 1:

@@ -45,6 +45,19 @@ def test_g_of_r_and_its_gradient_are_sums_of_gaussians(monkeypatch, way):
         np.testing.assert_allclose(one, other, atol=error * abs(other).max())
 
 
+def test_g_of_r_without_a_width_blurs_a_pair_as_much_as_a_bin_does():
+    r, apart = np.arange(0.5, 1.5, 0.05), np.linspace(0.9, 1.1, 400, endpoint=False)
+    pairs = np.zeros((400, 2, 3))
+    pairs[:, 1, 0] = apart
+    at = lambda x: md.radial_distribution(SimpleNamespace(position=x, box=np.full(3, 9.0)), r)
+    weights = np.asarray(jax.vmap(at)(pairs)) * apart[:, None] ** 2
+    assert np.average((r - apart[:, None]) ** 2, weights=weights) == pytest.approx(
+        0.05**2 / 12, 1e-3
+    )
+    with pytest.raises(ValueError, match="even steps"):
+        md.radial_distribution(state(POSITION), [0.5, 0.6, 0.9])
+
+
 def test_bonds_are_the_same_from_the_kernel_and_from_the_table_of_neighbours():
     measures = md.coordination, md.bond_length, partial(md.bond_order, symmetry=3)
 
