@@ -11,6 +11,7 @@ import bptt_fit as bf
 from bptt_fit import md
 from bptt_fit.cg import curves, geometry, histograms, units
 from bptt_fit.cg.liquids import Liquid
+from bptt_fit.store import summary
 
 _REPLICAS, _BLOCKS = 4, 16
 _BEADS, _LEAST_FRAMES, _MOST_FRAMES = 2**21, 256, 8192  # in all the frames together
@@ -36,20 +37,8 @@ def check(liquids: Mapping[str, Liquid], params: Any, key: jax.Array) -> dict[st
 
 
 def table(run: bf.Run) -> str:
-    """Each target's miss beside its noise."""
-    targets = run["evaluation/targets"]
-    width = max(map(len, [*targets, "target"]))
-    lines = [
-        f"The model {'passes' if run['evaluation/passed'] else 'FAILS'} its check on fresh seeds",
-        f"  {'target':{width}}      miss     noise",
-    ]
-    for name, result in targets.items():
-        numbers = "".join(f"{float(result[x]):10.2g}" for x in ("miss", "noise"))
-        verdict = (
-            "" if result["passed"] else f", above the {float(result['tolerance']):.2g} allowed"
-        )
-        shown = name if name.isprintable() else ascii(name)
-        lines.append(f"  {shown:{width}}{numbers}  {result['unit']}{verdict}")
+    """Each target's miss beside its noise, and what to do if one fails."""
+    lines = summary.targets(run)
     if not run["evaluation/passed"]:
         loss = run["mean_loss"]
         has_risen = len(loss) > 0 and loss[-3:].min() > _RISEN * loss.min()

@@ -14,14 +14,12 @@ class Kind(NamedTuple):
 
     Attributes:
         volume: the integral of its Jacobian, up to a value.
-        axis: the coordinate's name and unit, for a plot.
     """
 
     members: int
     low: float
     high: float
     volume: Callable[[np.ndarray], np.ndarray]
-    axis: str
 
 
 def _ball(r: np.ndarray) -> np.ndarray:
@@ -29,10 +27,10 @@ def _ball(r: np.ndarray) -> np.ndarray:
 
 
 KINDS = {
-    "pair": Kind(2, 0, math.inf, _ball, "r, nm"),
-    "bond": Kind(2, 0, math.inf, _ball, "length, nm"),
-    "angle": Kind(3, 0, math.pi, lambda theta: -np.cos(theta), "θ, rad"),
-    "dihedral": Kind(4, -math.pi, math.pi, lambda phi: phi, "φ, rad"),
+    "pair": Kind(2, 0, math.inf, _ball),
+    "bond": Kind(2, 0, math.inf, _ball),
+    "angle": Kind(3, 0, math.pi, lambda theta: -np.cos(theta)),
+    "dihedral": Kind(4, -math.pi, math.pi, lambda phi: phi),
 }
 
 

@@ -42,9 +42,8 @@ def matrices(run: Run) -> dict[str, np.ndarray]:
     """The final parameters that are square tables, and the patches' binding if it is no number."""
     found = {unquote(path) or "params": leaf for path, leaf in leaves(run.params)}
     tables = {k: x for k, x in found.items() if x.ndim == 2 and len(x) == len(x.T) > 1}
-    if "model/patches" in run and len(binding := run["model/patches/binding"]) > 2:
-        return tables or {"binding": binding}
-    return tables
+    binding = run["model/patches/binding"] if "model/patches" in run else np.zeros(1)
+    return tables or ({"binding": binding} if len(binding) > 2 and np.ptp(binding) else {})
 
 
 def matrix(run: Run, ax: Axes | None = None, *, name: str | None = None) -> Axes:
@@ -87,5 +86,5 @@ def schedule(run: Run, ax: Axes | None = None, *, name: str | None = None) -> Ax
     lines = ax.plot(time, values.reshape(len(time), -1))
     if len(lines) > 1:
         legend(ax, lines, [entry_name(name, index) for index in np.ndindex(values.shape[1:])])
-    plain_labels(ax, "time", name)
+    plain_labels(ax, "time", "schedule" if name == "params" else name)
     return ax

@@ -17,7 +17,7 @@ from bptt_fit.store.tables import entry_name
 
 _MOST_POINTS = 2000  # of a line; a longer run is thinned
 _MOST_LINES = 64
-_MOST_STACKED = 5
+_MOST_STACKED, _MOST_UPRIGHT = 5, 3
 
 
 def loss(run: Run, ax: Axes | None = None) -> Axes:
@@ -104,6 +104,9 @@ def stacked_parameters(run: Run, ax: Axes) -> None:
                 slim = {"fontsize": "x-small", "handlelength": 1, "columnspacing": 0.8}
                 legend(row, row.lines[: len(entries)], entries, ncols=5, **slim)
         plain_labels(row, "iteration", name)
+        if len(names) > _MOST_UPRIGHT:  # or the names would run into each other
+            row.yaxis.label.set(rotation=0, ha="right", va="center", fontsize="small")
+            row.tick_params("y", labelsize="x-small")
         row.label_outer()
 
 

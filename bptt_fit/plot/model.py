@@ -110,7 +110,9 @@ def pattern(run: Run, ax: Axes | None = None, *, kind: int = 0) -> Axes:
 
 
 def _labels(run: Run, count: int) -> tuple[str, list[str]]:
-    """The first `per_particle` array that tells the kinds apart briefly; or else their numbers."""
+    """The beads' types, or a `per_particle` array that tells the kinds apart; or else numbers."""
+    if run.shapes.get("model/beads/types") == (count,):
+        return "types", list(run["model/beads/types"])
     for entries in run["model/legend"].T if "model/legend" in run else ():
         values = [entry.rpartition("=")[2] for entry in entries]
         if len(set(values)) == count and max(map(len, entries)) <= _LONGEST_LABEL:

@@ -18,6 +18,11 @@ _MOST_ENTRIES = 8  # of one array
 _MOST_LINES = 24  # of one kind
 _WIDEST_SETTING = 80
 _PASSED, _BEST_GOAL = "evaluation/passed", "metrics/best/goal"
+_NO_BAR = ", with no error bar"
+_FOR_BARS = (
+    "More iterations may give the missing error bars. If they do not, the loss does not determine "
+    "those parameters."
+)
 
 
 def facts(run: "Run") -> dict[str, list[str]]:
@@ -44,11 +49,14 @@ def facts(run: "Run") -> dict[str, list[str]]:
     found["best"] = best(run)
     found["match"] = misses(run)
     found["parameters"] = parameters(run)
-    found["check"] = [
-        f"{unquote(path.removeprefix('evaluation/'))}{_value(run, path, shape)}"
-        for path, shape in run.shapes.items()
-        if path.startswith("evaluation/") and not _is_checked_design(run)
-    ]
+    if is_checked_model(run):
+        found["check"] = targets(run)
+    elif not _is_checked_design(run):
+        found["check"] = [
+            f"{unquote(path.removeprefix('evaluation/'))}{_value(run, path, shape)}"
+            for path, shape in run.shapes.items()
+            if path.startswith("evaluation/")
+        ]
     found["made with"] = [_origin(entry) for entry in run.provenance]
     return {heading: _shortened(lines) for heading, lines in found.items() if lines}
 
@@ -75,10 +83,11 @@ def parameters(run: "Run") -> list[str]:
         line = f"{name}: {values.size:,} entries from {values.min():.3g} to {values.max():.3g}"
         if error is not None and holds:
             finite = error[np.isfinite(error)]
-            line += f"; {len(finite):,} determined"
-            line += f", typically to ± {np.median(finite):.2g}" if len(finite) else ""
+            if len(finite):
+                line += f"; {len(finite):,} have an error bar, typically ± {np.median(finite):.2g}"
         lines.append(line)
-    return _shortened(lines)
+    lacks_bars = any(line.endswith(_NO_BAR) for line in lines)
+    return _shortened(lines) + [_FOR_BARS] * lacks_bars
 
 
 def best(run: "Run") -> list[str]:
@@ -135,6 +144,26 @@ def _is_checked_design(run: "Run") -> bool:
     return _BEST_GOAL in run and "evaluation/start_goal_error" in run
 
 
+def is_checked_model(run: "Run") -> bool:
+    """Whether it is a finished run of `cg.fit`."""
+    return "model/beads" in run and "evaluation/targets" in run
+
+
+def targets(run: "Run") -> list[str]:
+    """A table of a coarse-grained model's misses, beside their noise."""
+    results = {printable(name): result for name, result in run["evaluation/targets"].items()}
+    width = max(map(len, [*results, "target"]))
+    lines = [
+        f"The model {'passes' if run[_PASSED] else 'FAILS'} its check on fresh seeds",
+        f"  {'target':{width}}      miss     noise",
+    ]
+    for name, result in results.items():
+        numbers = "".join(f"{float(result[x]):10.2g}" for x in ("miss", "noise"))
+        over = "" if result["passed"] else f", above the {float(result['tolerance']):.2g} allowed"
+        lines.append(f"  {name:{width}}{numbers}  {result['unit']}{over}")
+    return lines
+
+
 def check(run: "Run") -> str:
     """The check's single numbers, and what its `passed` says; empty if it has none."""
     if _is_checked_design(run):
@@ -183,7 +212,7 @@ def _determined(error: float, holds: bool) -> str:
         return ", held at a bound"
     if not holds:
         return ""
-    return f" ± {error:.2g}" if np.isfinite(error) else ", not determined by this run"
+    return f" ± {error:.2g}" if np.isfinite(error) else _NO_BAR
 
 
 def _value(run: "Run", path: str, shape: tuple[int, ...]) -> str:

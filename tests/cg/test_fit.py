@@ -77,6 +77,12 @@ def test_known_potentials_are_recovered_and_give_lammps_the_same_forces(
     assert miss(run, f"angle {B} {B} {A}", 1.6, 2.4) < 0.05
     assert miss(run, f"dihedral {A} {B} {B} {A}", -4, 4) < 0.15  # it turns slowly, so it is noisy
 
+    page = bf.plot.report(run)
+    assert f"pair {B} {A}" in [ax.get_title() for ax in page.subfigs[1].axes]
+    assert "passes its check" in str(run)
+    labels = bf.plot.potential(run, page.add_subplot()).get_legend().get_texts()
+    assert labels[1].get_text() == f"types {B} and {A}"
+
     bf.export(run, folder := tmp_path / "model")
     with pytest.raises(ValueError, match="exists"):
         bf.export(run, folder)

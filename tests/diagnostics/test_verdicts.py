@@ -105,7 +105,8 @@ def test_a_fit_is_seen_to_converge_and_to_determine_its_parameters(fit, capsys, 
     assert abs(run.params["a"] - 3) <= 3 * run["uncertainty/a"] + 1e-6 < 0.3
     printed = capsys.readouterr().err
     assert re.search(r"a = \S+ ± ", printed)
-    assert "idle = 1, not determined" in printed and "low = 0, held at a bound" in printed
+    assert "More iterations may give" in printed
+    assert "idle = 1, with no error bar" in printed and "low = 0, held at a bound" in printed
 
 
 def test_a_gradient_that_a_hook_undoes_does_not_hide_convergence(fit):
