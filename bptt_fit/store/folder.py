@@ -42,9 +42,9 @@ class Sweep(Sequence[Run]):
         """A row for each member, as it stood when the folder was loaded.
 
         The columns are the settings, `seed`, `status`, `cause`, `iterations`, `seconds`, the last
-        `loss` and `verdict`, each single number of the check, `params/<path>` for each final
-        parameter that is one number, `warnings` and `file`. A setting whose name is taken gets
-        the prefix `settings/`, and such a result of the check gets `evaluation/`.
+        `loss` and `verdict`, each single number of the check, the final parameters of up to 8
+        entries as `params/r0` or `params/path[0]`, `warnings` and `file`. A setting whose name is
+        taken gets the prefix `settings/`, and such a result of the check gets `evaluation/`.
         """
         import pandas
 

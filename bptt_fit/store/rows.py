@@ -9,14 +9,17 @@ from typing import Any
 from urllib.parse import unquote
 
 import h5py
+import numpy as np
 
 from bptt_fit.errors import StorageError
 from bptt_fit.store import tree
 from bptt_fit.store.header import read_header
 from bptt_fit.store.notes import Member, Note
 from bptt_fit.store.reader import LATEST, explained
+from bptt_fit.store.tables import entry_name
 
 MAX_SCALARS = 256  # of one group
+_MOST_ENTRIES = 8  # of a parameter that has columns
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ class Row:
     Attributes:
         stored: the status in its run's file, or None if it has no run that can be read.
         status: that, or "pending" or "pruned", as its note amends it.
-        evaluation, params: the single numbers among the check's arrays and the final parameters.
+        evaluation: the single numbers among the check's arrays.
+        params: the entries of the small ones among the final parameters.
     """
 
     member: Member
@@ -83,24 +87,25 @@ def _of_run(path: Path) -> Row:
             iterations=header["iterations"],
             loss=float(last("mean_loss")) if has("mean_loss") else math.nan,
             verdict=last("verdict") if has("verdict") else "",
-            evaluation=_scalars(file, "evaluation"),
-            params=_scalars(file, "final_params"),
+            evaluation=_scalars(file, "evaluation", 0),
+            params=_scalars(file, "final_params", _MOST_ENTRIES),
         )
 
 
-def _scalars(file: h5py.File, group: str) -> dict[str, Any]:
-    found = _walk(file[group], "", 0) if group in file else ()
+def _scalars(file: h5py.File, group: str, most_entries: int) -> dict[str, Any]:
+    """The single numbers, and those in arrays of up to `most_entries`."""
+    found = _walk(file[group], "", 0, most_entries) if group in file else ()
     return dict(pair for pair, _ in zip(found, range(MAX_SCALARS), strict=False))
 
 
-def _walk(node: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _walk(node: Any, path: str, depth: int, most_entries: int) -> Iterator[tuple[str, Any]]:
     tree.check_depth(depth)
     if isinstance(node, h5py.Group):
         for name, child in node.items():
-            yield from _walk(child, f"{path}/{unquote(name)}", depth + 1)
-    elif node.shape == ():
-        value = node[()]
-        yield path[1:], value.decode() if isinstance(value, bytes) else value.item()
+            yield from _walk(child, f"{path}/{unquote(name)}", depth + 1, most_entries)
+    elif node.shape is not None and (not node.shape or node.size <= most_entries):
+        for index, value in np.ndenumerate(tree.read(node)):
+            yield entry_name(path[1:], index), np.asarray(value).item()
 
 
 def sort_key(row: Row) -> tuple[Any, ...]:

@@ -113,6 +113,13 @@ def test_a_run_that_has_hardly_begun_has_a_report(tmp_path, rows):
     assert f"running, {rows} iterations" in page.subfigs[0].texts[0].get_text()
 
 
+def test_a_sweeps_table_has_the_entries_of_small_parameters(tmp_path):
+    params = {"path": np.array([2.0, 3.0]), "spline": np.zeros(9), "frozen": None}
+    altered(tmp_path / "run.h5", final_params=params)
+    (row,) = bf.load(tmp_path).table().filter(like="params/").to_dict("records")
+    assert row == {"params/path[0]": 2, "params/path[1]": 3}
+
+
 def test_names_stay_text_in_summaries_plots_and_reports(tmp_path, capsys, ax):
     odd = "_$\\frac{$ <b>&σ"
     run = altered(
