@@ -40,7 +40,8 @@ class Reporter:
         has_failed = faint and not facts["lowest"] == facts["highest"] == 1
         if facts["settled"]:
             name = "not reached" if has_failed else "settled"
-            why = "The design has stopped, since no method could improve on its best point."
+            why = f"The design has {'stopped' if has_failed else 'settled'}, since no method could "
+            why += "improve on its best point."
         elif done == self.budget:
             name = "out of budget"
             why = f"The design has stopped at its budget of {done} iterations. More may do better."

@@ -113,7 +113,10 @@ class Setup:
             return "Use reweighting, which has no bias in equilibrium."
         if self.by_frames and self.entries > _FEW:
             return "Use reweighting if the loss is taken in equilibrium, and else evolution."
-        return "Use evolution, which sees the whole run." if self.by_values else ""
+        gain = (
+            "whose noise does not grow with chaos" if self.unbiased else "which sees the whole run"
+        )
+        return f"Use evolution, {gain}." if self.by_values else ""
 
     @property
     def against_bias(self) -> str:
@@ -159,8 +162,8 @@ def noise(grads: np.ndarray, error: float, replicas: int, setup: Setup) -> Verdi
     return Verdict(
         "noise",
         brief,
-        f"The gradient is noise: with {replicas} replicas, its error is as large as itself. {cure} "
-        "If the loss has no further to fall, the fit is at its optimum already.",
+        f"The gradient is noise: with {replicas} replicas, its error is as large as itself. If the "
+        f"loss has no further to fall, the fit is at its optimum already. {cure}",
         alarm=True,
     )
 
