@@ -4,6 +4,8 @@ They share only the cell's geometry with the smooth observables of `md`, from wh
 built. `box` and `periodic` are as in `md.langevin`, and positions need not be wrapped.
 """
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np

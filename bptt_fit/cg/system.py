@@ -1,5 +1,7 @@
 """A box of molecules: where their beads are, and how they are joined."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real

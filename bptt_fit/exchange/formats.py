@@ -1,5 +1,7 @@
 """`export` and `read_frames`, which choose a format by the file's suffix."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,5 +1,7 @@
 """A given cluster."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,7 +31,7 @@ def cluster(
     labels: ArrayLike | bool = False,
     species: ArrayLike | None = None,
     tolerance: float = 0.15,
-) -> "Cluster":
+) -> Cluster:
     """The share of the particles that are in copies of one cluster of m.
 
     A copy has exactly the cluster's bonds, and none to any other particle. The guide compares each

@@ -1,5 +1,7 @@
 """Any jax-md simulator as a `Dynamics`. jax-md itself is never imported here."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace

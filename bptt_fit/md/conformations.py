@@ -1,5 +1,7 @@
 """The shapes of molecules: bond lengths, angles, dihedrals and sizes."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Ellipsoids: how near two are to touching, and a hook that holds their volume."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -1,5 +1,7 @@
 """Real spherical harmonics, as polynomials, so that they are smooth at the poles."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from functools import partial

@@ -1,5 +1,7 @@
 """The nearest minimum of the energy, and a solid's elastic constants there."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from functools import partial
 from typing import Any

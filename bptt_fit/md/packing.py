@@ -1,5 +1,7 @@
 """Starting positions for molecules and chains, with no overlaps. It is done once, in NumPy."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

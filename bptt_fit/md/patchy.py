@@ -1,5 +1,7 @@
 """Spheres or discs with angular patches, and a matrix of which patch binds which."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -31,7 +33,7 @@ def angular_patches(
     cutoff: float = 1.5,
     species: ArrayLike | None = None,
     backend: Backend = "auto",
-) -> "Patchy":
+) -> Patchy:
     """Bodies of diameter 1, which bind where a patch of each faces the other.
 
     The energy is a WCA core, less Σ_ab binding_ab f_a f_b, which fades from r = 1 to the cutoff. A

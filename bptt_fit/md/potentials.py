@@ -1,5 +1,7 @@
 """Building blocks for a term's function. Each is plain JAX, and runs on the fused back end."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Sequence

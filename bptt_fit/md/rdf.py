@@ -1,5 +1,7 @@
 """The radial distribution function. The kernel bins the pairs, and the bins are smoothed."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from typing import Any

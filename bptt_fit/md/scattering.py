@@ -1,5 +1,7 @@
 """The structure factor."""
 
+from __future__ import annotations
+
 import math
 
 import jax

@@ -1,5 +1,7 @@
 """Quantities that change with time."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Temperature, density, pressure, stress and enthalpy."""
 
+from __future__ import annotations
+
 import warnings
 from typing import Any
 

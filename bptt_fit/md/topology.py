@@ -1,5 +1,7 @@
 """Lists that follow from a molecule's bonds."""
 
+from __future__ import annotations
+
 import numpy as np
 from scipy import sparse
 

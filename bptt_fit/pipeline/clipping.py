@@ -1,5 +1,7 @@
 """Unitwise clipping. A unit is one leaf of the gradient at one index of the extra axes."""
 
+from __future__ import annotations
+
 from typing import Any, Literal, TypeAlias
 
 import jax

@@ -1,5 +1,7 @@
 """Langevin dynamics."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 

@@ -1,5 +1,7 @@
 """Brownian dynamics."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 

@@ -1,5 +1,7 @@
 """Dynamics at constant energy."""
 
+from __future__ import annotations
+
 import jax
 
 from bptt_fit.cell import Box, Periodic

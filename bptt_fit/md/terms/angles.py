@@ -1,5 +1,7 @@
 """Energies of the angle between two bonds, and of the dihedral between three."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,5 +1,7 @@
 """Energies of the distance between two listed particles."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,5 +1,7 @@
 """Point charges, with all their periodic images."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -108,7 +110,7 @@ class Coulomb(NeighborTerm):
         arguments.rows("charges", self.per_particle, n, "particles")
         super().check_size(n)
 
-    def sized(self, n: int, cell: Cell | None, moves: bool) -> "Coulomb":
+    def sized(self, n: int, cell: Cell | None, moves: bool) -> Coulomb:
         if self.waves:
             return self
         if cell is not None:
@@ -142,7 +144,7 @@ class Coulomb(NeighborTerm):
         return {_CHARGED.format(""): _is_charged(charges, charges.dtype)}
 
     @cached_property
-    def _variants(self) -> dict[tuple[int, ewald.Waves], "Coulomb"]:
+    def _variants(self) -> dict[tuple[int, ewald.Waves], Coulomb]:
         """The same object each time, so that its programs are compiled once."""
         return {}
 

@@ -1,5 +1,7 @@
 """Energies of the density that a particle's neighbours give it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial

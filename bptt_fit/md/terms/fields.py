@@ -1,5 +1,7 @@
 """Energies of one particle's place."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,5 +1,7 @@
 """Forces that need have no energy."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real

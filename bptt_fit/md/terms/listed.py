@@ -1,5 +1,7 @@
 """Any energy of a few listed particles."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate

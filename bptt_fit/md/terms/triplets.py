@@ -1,5 +1,7 @@
 """Energies of a particle and two of its neighbours."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

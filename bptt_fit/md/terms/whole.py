@@ -1,5 +1,7 @@
 """Any energy of the whole system."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
