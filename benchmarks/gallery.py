@@ -10,27 +10,27 @@ import bptt_fit as bf
 from bptt_fit.runs.definition.scripts import find
 
 DESIGNS = {
-    # the script; its settings; the results to show
-    "curvature": ("curvature", {}, ["median_radius"]),
-    "shape": ("shape", {}, ["median_radius", "bond_length"]),
-    "shell": ("shell", {}, ["yield"]),
-    "crowded_shell": ("crowded_shell", {}, ["yield_in_100000"]),
-    "square": ("lattice", {}, ["share"]),
-    "honeycomb": ("lattice", {"lattice": "honeycomb"}, ["share"]),
-    "rings": ("rings", {}, ["goal"]),
-    "cluster": ("cluster", {}, ["goal"]),
-    "swimmers": ("swimmers", {}, ["gathered"]),
-    "water": ("water", {}, ["rms"]),
-    "mw_water": ("mw_water", {}, ["density", "heat"]),
-    "silicon": ("silicon", {}, ["lattice", "c44"]),
-    "polymer": ("polymer", {}, ["radius", "stiffness"]),
-    "packing": ("packing", {}, ["ratio"]),
-    "hexane": ("hexane", {}, []),
-    "protocol": ("protocol", {}, ["work"]),
-    "anneal": ("anneal", {}, ["goal"]),
+    # the script; its settings; the results to show, and what each should be
+    "curvature": ("curvature", {}, {"median_radius": "3 ± 12%"}),
+    "shape": ("shape", {}, {"median_radius": "3 ± 12%", "bond_length": "1.2 ± 3%"}),
+    "shell": ("shell", {}, {"yield": "≥ 0.85"}),
+    "crowded_shell": ("crowded_shell", {}, {"yield_in_100000": "≥ 0.6"}),
+    "square": ("lattice", {}, {"share": "≥ 0.85"}),
+    "honeycomb": ("lattice", {"lattice": "honeycomb"}, {"share": "≥ 0.85"}),
+    "rings": ("rings", {}, {"goal": "settled"}),
+    "cluster": ("cluster", {}, {"goal": "settled"}),
+    "swimmers": ("swimmers", {}, {"gathered": "≥ 0.9"}),
+    "water": ("water", {}, {"rms": "≤ 0.007"}),
+    "mw_water": ("mw_water", {}, {"density": "0.997 ± 1%", "heat": "10.68 ± 1%"}),
+    "silicon": ("silicon", {}, {"lattice": "5.431 ± 0.2%", "c44": "56.45 ± 0.2%"}),
+    "polymer": ("polymer", {}, {"radius": "2.6 ± 3%", "stiffness": "0.5 ± 0.015"}),
+    "packing": ("packing", {}, {"ratio": "0.6 ± 0.02"}),
+    "hexane": ("hexane", {}, {"targets/pair A A/miss": "≤ 0.015"}),
+    "protocol": ("protocol", {}, {"work": "8.333 ± 1%"}),
+    "anneal": ("anneal", {}, {"goal": "settled"}),
 }
 CASES, CORES = tuple(DESIGNS), None
-HEADER = "experiment", "seeds that pass", "check", "iterations"
+HEADER = "experiment", "seeds that pass", "check", "wanted", "iterations"
 LONG = ("crowded_shell",)  # which takes one seed
 PICTURED = ("curvature", "shape", "shell", "water", "protocol", "honeycomb")
 
@@ -44,7 +44,13 @@ def rows(case, seeds):
     # A design from a goal has no mark to reach.
     passed = table["passed"].eq(True) if "passed" in table else table["verdict"] == "settled"
     name = f"`{script}`" if case == script else f"`{script}`, {case}"
-    yield name, f"{passed.sum()} of {len(table)}", checks, span("iterations")
+    yield (
+        name,
+        f"{passed.sum()} of {len(table)}",
+        checks,
+        "; ".join(results.values()),
+        span("iterations"),
+    )
 
 
 def draw(out, path):
