@@ -147,6 +147,7 @@ def test_the_readmes_design_finds_a_right_angle():
     assert run["evaluation/goal"] > 0.5
 
 
+@pytest.mark.extended
 def test_models():
     names = run_page("models")
     assert 200 * 15 < names["energy"] < 200 * 25  # a bond of Kremer and Grest's has about 21 kT
@@ -164,6 +165,7 @@ def test_models():
     assert 0 < abs(trap.step(params, trap.init(KEY, params))["x"]) < 1
 
 
+@pytest.mark.extended
 def test_gradients():
     names, rule = run_page("gradients"), bf.optim.auto()
     drift = bf.Dynamics(lambda key, params: jnp.zeros(()), lambda p, x: (x + p["depth"]) / 2)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,6 +45,7 @@ def test_a_point_that_is_worse_does_not_win():
 
 
 @given(st.integers(1, 19), st.integers(0, 100))
+@pytest.mark.extended
 def test_joined_tallies_are_the_tally_of_all_the_runs(cut, seed):
     values = np.random.default_rng(seed).normal(100, 1, (20, 2))
     joined = Tally.of(values[:cut]).joined(Tally.of(values[cut:]))

@@ -75,6 +75,7 @@ def test_an_entry_that_starts_at_its_optimum_is_no_sign_of_bias(fit):
     assert run["verdict"][-1] == "converged" and not said
 
 
+@pytest.mark.extended
 def test_a_sharp_step_in_the_energy_is_not_hidden_by_an_equilibrium(fit):
     """Independent draws from a square well's two levels. Its width has no gradient."""
     energy = lambda p, s: -p["depth"] * jnp.sum(s["x"] < p["width"])

@@ -79,6 +79,7 @@ def fitted(loss, start, iterations, noise=0.0, **bounds):
     return params, results.metrics["sigma"]
 
 
+@pytest.mark.extended
 def test_automatic_widths_follow_the_units_and_do_not_blur_a_lopsided_optimum():
     """At its first width, 0.5, the smoothed loss has its minimum at 1.75."""
     lopsided = lambda x: jnp.exp(4 * (x - 2)) - 4 * x

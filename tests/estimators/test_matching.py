@@ -32,6 +32,7 @@ def test_the_loss_is_the_misses_over_their_noise_which_stays_fixed():
     assert later["tolerance"] == found["tolerance"] > 3 * later["noise"]
 
 
+@pytest.mark.extended
 def test_a_fit_is_the_same_in_any_units_and_reports_each_miss(tmp_path, capsys):
     def fit(unit):
         scaled = lambda params, state: unit * state.x**2

@@ -139,6 +139,7 @@ def test_a_wrong_value_gets_one_line(tmp_path, capsys, name, setting):
     assert any(part in line for part in setting.split("="))
 
 
+@pytest.mark.extended
 def test_an_icosahedron_is_told_from_its_rivals():
     corners = lambda a, b: np.array(
         [np.roll([0, s * a, t * b], k) for s in (1, -1) for t in (1, -1) for k in range(3)]
@@ -155,6 +156,7 @@ def test_an_icosahedron_is_told_from_its_rivals():
     assert crowded_shell.closed(state) == pytest.approx(1 / 4)
 
 
+@pytest.mark.extended
 def test_shells_that_touch_are_told_from_shells_that_have_fused():
     one = np.array(shell.CORNERS)
     apex = one[0] / np.linalg.norm(one[0])
@@ -168,6 +170,7 @@ def test_shells_that_touch_are_told_from_shells_that_have_fused():
     assert crowded_shell.SHELLS.in_frames(frames) == [0.5]
 
 
+@pytest.mark.extended
 def test_each_lattice_meets_its_own_rule_and_not_the_other():
     for cell, basis, counts, bonds, _ in lattice.LATTICES.values():
         sites = [np.multiply(at, cell) + site for at in np.ndindex(counts) for site in basis]

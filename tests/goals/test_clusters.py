@@ -39,6 +39,7 @@ def test_an_octahedron_is_told_from_the_other_cluster_with_twelve_contacts(given
     assert guide(None, frame(OCTAHEDRON)) < 0.01 < guide(None, frame(HELIX))
 
 
+@pytest.mark.extended
 def test_labels_say_who_may_sit_where():
     swapped = OCTAHEDRON[[0, 2, 1, 3, 4, 5]]
     goal = bf.goals.cluster(1.25, contacts=OPPOSITE, labels=True)

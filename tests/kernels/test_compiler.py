@@ -123,6 +123,7 @@ def test_auto_falls_back_and_says_why_once_and_fused_refuses(monkeypatch, cause)
         assert energy("xla") == values[0]
 
 
+@pytest.mark.extended
 def test_a_routine_that_fails_while_xla_compiles_falls_back_too(monkeypatch):
     build = compiler.library
 

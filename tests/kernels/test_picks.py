@@ -56,6 +56,7 @@ def test_values_and_derivatives_are_those_of_plain_jax(x64, name):
         np.testing.assert_allclose(one, other, rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.extended
 def test_a_row_that_no_pair_picks_gives_no_nan(x64):
     table = np.ones((4, 4, KNOTS))
     table[3], table[:, 3] = 0, 0  # of a species that is absent

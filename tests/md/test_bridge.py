@@ -275,6 +275,7 @@ def test_lennard_jones_experiment_recovers_sigma(tmp_path):
     np.testing.assert_allclose(fit.params["sigma"], 1.05, rtol=0.02)
 
 
+@pytest.mark.extended
 def test_importing_the_bridge_does_not_import_jax_md():
     code = "import sys, bptt_fit.md.bridge; sys.exit('jax_md' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

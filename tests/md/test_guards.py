@@ -51,6 +51,7 @@ def test_masked_pairs_leave_the_lennard_jones_gradient_right(x64, backend):
     assert gradient["sigma"] == pytest.approx(8 * (12 * sixth**2 - 6 * sixth), rel=1e-12)
 
 
+@pytest.mark.extended
 def test_forward_mode_passes_through_rotation(x64):
     field = md.field(lambda p, x, frame: p * frame[0, 2], oriented=True)
     dynamics = md.langevin(field, n=2, box=(5, 5, 5), kT=1.0, dt=0.05)

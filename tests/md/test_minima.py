@@ -34,6 +34,7 @@ START = np.random.default_rng(1).uniform(0, 6, (N, 2))
 DISCS = md.pair(hertz, cutoff=1.3, per_particle=np.arange(N), backend="fused")
 
 
+@pytest.mark.extended
 def test_a_packings_gradient_passes_its_rattlers():
     def loss(point):
         state = md.minimize(DISCS, point[0], packed.position, box=point[1])

@@ -197,6 +197,7 @@ def test_a_flat_sheet_has_no_curvature_but_feels_bending_and_a_gas_has_neither()
 
 
 @pytest.mark.parametrize("dimension", [2, 3])
+@pytest.mark.extended
 def test_gradients_are_right_in_a_liquid_and_finite_at_singular_points(dimension):
     n, box, random = 16, (12.0,) * dimension, np.random.default_rng(0)
 

@@ -33,6 +33,7 @@ def test_discs_with_angles():
 
 
 @pytest.mark.parametrize("backend", ["xla", "fused"])
+@pytest.mark.extended
 def test_spheres_of_two_species(backend):
     random = np.random.default_rng(0)
     directions, binding = random.normal(size=(2, 3, 3)), random.uniform(1, 5, (6, 6))

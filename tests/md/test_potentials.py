@@ -182,6 +182,7 @@ ANGULAR = {
     [(md.pair, radial, RADIAL), (md.oriented_pair, angular, ANGULAR)],
     ids=["radial", "angular"],
 )
+@pytest.mark.extended
 def test_every_potential_runs_fused_with_the_right_gradient_in_each_parameter(kind, fn, params):
     interaction = kind(fn, cutoff=1.7, backend="fused")
     dynamics = md.nve(interaction, n=20, box=(3.5,) * 3, kT=0.5, dt=0.005)

@@ -54,6 +54,7 @@ def test_a_whole_energy_of_the_sides_has_no_shear_stress():
     assert_allclose(found, [[-0.8, np.nan], [np.nan, 0]])
 
 
+@pytest.mark.extended
 def test_the_tails_of_a_lennard_jones_mixture_have_their_closed_forms():
     species, depth = np.arange(30) % 3 // 2, np.array([[1.0, 0.5], [0.5, 2.0]])
     pair = lambda sigma, r, a, b: potentials.lennard_jones(r, jnp.asarray(depth)[a, b], sigma)

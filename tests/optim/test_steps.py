@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from bptt_fit import optim
 
 
+@pytest.mark.extended
 def test_an_entry_leaves_its_bound_by_the_full_newton_step():
     rows, target, start = jnp.array([[2.0, 1.0], [0.0, 1.0]]), jnp.ones(2), jnp.array([0.0, 2.0])
     project, curvature = lambda x: jnp.clip(x, 0, 5), {"gauss_newton": lambda: rows}
