@@ -39,7 +39,8 @@ def rows(case, seeds):
     script, settings, results = DESIGNS[case]
     seeds = seeds[:1] if case in LONG else seeds
     table = bf.sweep(find(script), None, "runs", settings=settings, seeds=seeds).table()
-    span = lambda column: f"{table[column].min():.3g} to {table[column].max():.3g}"
+    ends = lambda column: dict.fromkeys(f"{x:.4g}" for x in table[column].agg(["min", "max"]))
+    span = lambda column: " to ".join(ends(column))
     checks = "; ".join(f"`{result}` {span(result)}" for result in results)
     # A design from a goal has no mark to reach.
     passed = table["passed"].eq(True) if "passed" in table else table["verdict"] == "settled"
