@@ -22,6 +22,7 @@ wavy = lambda params, state: jnp.mean(jnp.cos(state.position))
 splined = lambda params, r: r**-12 + potentials.spline(r, params, 0.7, 0.047)
 plain = lambda params, r: potentials.lennard_jones(r, params[0], params[1])
 pair = partial(md.pair, cutoff=CUTOFF)
+two_digits = lambda x: np.format_float_positional(x, 2, fractional=False, trim="-")
 
 
 def fluid(interaction, n=N, **options):
@@ -129,10 +130,11 @@ def observables():
         # Ten frames in one call, as in a fit, so that Python's share is small.
         frames = jax.tree.map(lambda x: jnp.stack([x] * 10), states)
         measured = ready(partial(jax.lax.map, jax.vmap(observable)), frames)
-        return f"{measure.ratio(measured, steps) * STEPS / 10:.3g}"
+        return two_digits(measure.ratio(measured, steps) * STEPS / 10)
 
     for name, observable in each.items():
-        yield name, f"{in_steps(observable, 200)} steps; of 4,096, {in_steps(observable, 4096)}"
+        few, many = (in_steps(observable, n) for n in (200, 4096))
+        yield name, f"{few} steps at 200 particles, {many} at 4,096"
 
 
 def rows(case, seeds):
@@ -140,4 +142,4 @@ def rows(case, seeds):
         yield from observables()
     else:
         for name, feature, plainest in {"models": models, "losses": losses}[case]():
-            yield name, f"{measure.ratio(feature, plainest):.2f}×"
+            yield name, f"{two_digits(measure.ratio(feature, plainest))}×"

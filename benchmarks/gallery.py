@@ -29,6 +29,21 @@ DESIGNS = {
     "protocol": ("protocol", {}, {"work": "8.333 ± 1%"}),
     "anneal": ("anneal", {}, {"goal": "settled"}),
 }
+WORDS = {
+    "yield_in_100000": "yield after 100,000 steps",
+    "share": "share of particles on the lattice",
+    "goal": "share of particles in the structure",
+    "gathered": "share of particles in clusters",
+    "rms": "RMS miss of g(r)",
+    "density": "density in g/cm³",
+    "heat": "heat of vaporisation in kcal/mol",
+    "lattice": "lattice constant in Å",
+    "c44": "C₄₄ in GPa",
+    "radius": "radius of gyration",
+    "stiffness": "mean cosine of the bends",
+    "ratio": "Poisson's ratio",
+    "targets/pair A A/miss": "RMS miss of the A–A g(r)",
+}
 CASES, CORES = tuple(DESIGNS), None
 HEADER = "experiment", "seeds that pass", "check", "wanted", "iterations"
 LONG = ("crowded_shell",)  # which takes one seed
@@ -39,9 +54,11 @@ def rows(case, seeds):
     script, settings, results = DESIGNS[case]
     seeds = seeds[:1] if case in LONG else seeds
     table = bf.sweep(find(script), None, "runs", settings=settings, seeds=seeds).table()
+    # A result that is named like a setting, such as a target, has this prefix.
+    table = table.assign(**{x: table.get(f"evaluation/{x}", table[x]) for x in results})
     ends = lambda column: dict.fromkeys(f"{x:.4g}" for x in table[column].agg(["min", "max"]))
     span = lambda column: " to ".join(ends(column))
-    checks = "; ".join(f"`{result}` {span(result)}" for result in results)
+    checks = "; ".join(f"{WORDS.get(x, x.replace('_', ' '))}: {span(x)}" for x in results)
     # A design from a goal has no mark to reach.
     passed = table["passed"].eq(True) if "passed" in table else table["verdict"] == "settled"
     name = f"`{script}`" if case == script else f"`{script}`, {case}"

@@ -85,8 +85,8 @@ def rdf(
         cutoff: in nm.
         columns: those of r and g in a file that has more, as in `bf.read_curve`.
         units: `"gromacs"` for nm; or `"real"` or `"metal"` for what LAMMPS wrote in those units.
-            Its lengths are in Å, and its g(r) is normalised by N(N − 1), where N is taken from
-            the system before any resizing.
+            Its lengths are in Å, and its g(r) is normalised by N(N − 1). So the system, before
+            any resizing, must be the one in which LAMMPS measured it.
     """
     return _distribution(Key.of("pair", a, b), curve, columns, units, _number("cutoff", cutoff))
 

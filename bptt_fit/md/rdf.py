@@ -52,7 +52,8 @@ def radial_distribution(
 ) -> jax.Array:
     """g at the distances `r` `[k]`, smoothed by a Gaussian whose standard deviation is `width`.
 
-    Pairs are normalised by N²/2V. The largest `r` plus five widths must fit in half of the box.
+    Pairs are normalised by N²/2V; LAMMPS's g(r) of one type with itself is N/(N − 1) times that.
+    The largest `r` plus five widths must fit in half of the box.
 
     Args:
         state: one replica.
