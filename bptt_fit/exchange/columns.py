@@ -152,7 +152,7 @@ def _chosen(
     if columns is None:
         numeric = [k for k in range(width) if any(NUMBER.fullmatch(r.cells[k]) for r in rows)]
         if len(numeric) != 2:
-            first = int(all(row.cells[0] == str(k) for k, row in enumerate(rows, 1)))  # a count
+            first = int(curve_layouts.is_numbered(rows))
             example = f"columns=({first}, {first + 1})"
             raise InputError(f"it has {known}. Say which are x and y, as in {example}")
         return numeric

@@ -23,11 +23,11 @@ def last_block(rows: list[Row], text: str) -> list[Row] | None:
         return None
     # Without LAMMPS's own title, a plain curve could begin "0 2" and "1 0.5".
     alike = count_numbers(rows[start].cells) == count_numbers(rows[start + 1].cells)
-    if not _LAMMPS_TITLE.search(text) and (alike or not _is_numbered(_block(rows, start))):
+    if not _LAMMPS_TITLE.search(text) and (alike or not is_numbered(_block(rows, start))):
         return None
     while True:
         block, (line, cells) = _block(rows, start), rows[start]
-        if len(block) < int(cells[1]) or not _is_numbered(block):
+        if len(block) < int(cells[1]) or not is_numbered(block):
             raise InputError(
                 f"the block at line {line} should have rows numbered 1 to {cells[1]}. If it was "
                 "cut short, remove it"
@@ -64,7 +64,7 @@ def _block(rows: list[Row], start: int) -> list[Row]:
     return rows[start + 1 : start + 1 + int(rows[start].cells[1])]
 
 
-def _is_numbered(block: list[Row]) -> bool:
+def is_numbered(block: list[Row]) -> bool:
     return bool(block) and all(row.cells[0] == str(k) for k, row in enumerate(block, 1))
 
 
