@@ -1,9 +1,12 @@
 """Plots of one target of a coarse-grained model."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 
 from bptt_fit.store import Run
+from bptt_fit.store.tree import escape
 
 _SHOWN = 8  # kT, above a potential's minimum
 _AXES = {"pair": "r, nm", "bond": "length, nm", "angle": "θ, rad", "dihedral": "φ, rad"}
@@ -16,8 +19,8 @@ def curves(run: Run) -> list[str]:
 
 def distribution(run: Run, ax: Axes, *, name: str) -> None:
     """The model's curve beside its target."""
-    result = run["evaluation/targets"][name]
-    kind = run["model/beads/tables"][str(result["potential"])]["kind"]
+    result, table = _read(run, name)
+    kind = table["kind"]
     ax.set_title(name, parse_math=False, usetex=False, fontsize="medium")
     ax.plot(result["x"], result["found"], label="model")
     ax.plot(result["x"], result["wanted"], "k--", linewidth=1, label="target")
@@ -28,11 +31,16 @@ def distribution(run: Run, ax: Axes, *, name: str) -> None:
 
 def potential(run: Run, ax: Axes, *, name: str) -> None:
     """The potential that was fitted to it."""
-    result = run["evaluation/targets"][name]
-    table = run["model/beads/tables"][str(result["potential"])]
+    result, table = _read(run, name)
     energy = table["energy"] - (0 if table["kind"] == "pair" else table["energy"].min())
     ax.plot(table["x"], energy)
     ax.axhline(0, color="0.8", linewidth=0.8, zorder=0)
     limits = energy.min() + float(run["model/kT"]) * np.array([-0.3, _SHOWN])
     ax.set(xlabel=_AXES[str(table["kind"])], ylabel="U, kJ/mol")
     ax.set(xlim=result["x"][[0, -1]], ylim=limits)
+
+
+def _read(run: Run, name: str) -> tuple[Any, Any]:
+    """One target's result, and its potential's table."""
+    result = run[f"evaluation/targets/{escape(name)}"]
+    return result, run[f"model/beads/tables/{escape(str(result['potential']))}"]
