@@ -17,7 +17,11 @@ class BusyError(StorageError):
     """Another process is writing the file."""
 
 
-class MissingRunError(InputError, FileNotFoundError):
+class MissingFileError(InputError, FileNotFoundError):
+    """A file that was named does not exist."""
+
+
+class MissingRunError(MissingFileError):
     """There is no file where a run was expected."""
 
 

@@ -126,6 +126,17 @@ def test_a_mistake_gets_one_line(capsys, arguments, named):
     assert sorted(path.name for path in Path().iterdir()) == ["empty.py", "walk.py"]
 
 
+def test_a_missing_data_file_is_wrong_input(capsys):
+    Path("walk.py").write_text(
+        SCRIPT.replace('"""Walk to the target."""', 'bf.read_curve("g.csv")')
+    )
+    assert main(["run", "walk.py"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "'g.csv'" in line and f"starts from {Path.cwd()}" in line
+    with pytest.raises(FileNotFoundError):
+        bf.train(lambda: bf.read_curve("g.csv"))
+
+
 def test_a_bug_in_the_script_keeps_its_traceback():
     with pytest.raises(ValueError, match="too many values"):
         main(["run", "walk.py", "--set", "tag=bug"])

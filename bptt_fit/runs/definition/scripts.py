@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from bptt_fit import experiments
-from bptt_fit.errors import InputError
+from bptt_fit.errors import InputError, MissingFileError
 from bptt_fit.runs.definition import settings
 from bptt_fit.runs.definition.experiment import Experiment
 
@@ -109,15 +109,24 @@ def build(experiment: Callable[..., Experiment], values: Mapping[str, Any]) -> E
     """Call `experiment`. If it rejects the settings chosen, the error names them."""
     try:
         built = experiment(**copy.deepcopy(values))  # the originals are recorded
-    except (ValueError, FileNotFoundError) as error:
-        chosen = settings.chosen(experiment, values)
+    except FileNotFoundError as error:
+        cure = f"A relative path starts from {Path.cwd()}"
+        raise MissingFileError(f"{_with_chosen(experiment, values)}{error}. {cure}") from error
+    except ValueError as error:
+        chosen = _with_chosen(experiment, values)
         if not chosen or not _deliberate(error, origin(experiment)[0]):
             raise
-        names = ", ".join(f"{name}={settings.show(value)}" for name, value in chosen.items())
-        raise InputError(f"with {names}: {error}") from error
+        raise InputError(f"{chosen}{error}") from error
     if not isinstance(built, Experiment):
         raise InputError(f"`experiment` must return a bf.Experiment, not {type(built).__name__}")
     return built
+
+
+def _with_chosen(experiment: Callable[..., Experiment], values: Mapping[str, Any]) -> str:
+    """The start of a message that names the settings away from their defaults, if any are."""
+    chosen = settings.chosen(experiment, values)
+    names = ", ".join(f"{name}={settings.show(value)}" for name, value in chosen.items())
+    return f"with {names}: " if chosen else ""
 
 
 def _execute(path: Path) -> types.ModuleType:
@@ -131,12 +140,10 @@ def _execute(path: Path) -> types.ModuleType:
 
 
 def _deliberate(error: Exception, script: Path | None) -> bool:
-    """Whether a `raise` in the script or in this package made `error`, or a missing file.
+    """Whether a `raise` in the script or in this package made `error`.
 
     One from a bad unpacking, or from deep in NumPy, is a bug and needs its traceback.
     """
-    if isinstance(error, FileNotFoundError):
-        return True
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
