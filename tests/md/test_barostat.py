@@ -188,6 +188,10 @@ def test_lennard_jones_with_tails_has_its_published_energy_and_pressure():
 
 @pytest.mark.slow
 def test_mw_water_has_its_density_and_energy():
+    """At 298 K and 1 atm, from 5.6 ns of 216 molecules in LAMMPS, with `pair_style sw`.
+
+    Those ran under `fix nph` and `fix langevin` in steps of 2 fs. The errors are from 40 ps blocks.
+    """
     params, box = {"epsilon": 6.189, "sigma": 2.3925}, (19.0,) * 3
     water = md.pair(mw_water.two_body, cutoff=4.31) + md.triplets(mw_water.three_body, cutoff=4.31)
     options = {"kT": mw_water.KT, "mass": mw_water.MASS, "pressure": mw_water.ATMOSPHERE}
@@ -196,8 +200,8 @@ def test_mw_water_has_its_density_and_energy():
         liquid, params, jax.random.key(0), replicas=8, frames=200, steps=200, burn_in=3000
     )
     energy = jax.vmap(lambda x, box: water.energy(params, x, box=box) / 216)
-    assert_published(216 * mw_water.GRAMS / frames["box"].prod(1), 0.9972, 4e-4)
-    assert_published(energy(frames["position"], frames["box"]), -10.088, 2e-3)
+    assert_published(216 * mw_water.GRAMS / frames["box"].prod(1), 0.9976, 1.5e-4)
+    assert_published(energy(frames["position"], frames["box"]), -10.0781, 1.3e-3)
 
 
 @pytest.mark.slow
