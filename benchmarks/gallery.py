@@ -26,6 +26,7 @@ DESIGNS = {
     "polymer": ("polymer", {}, {"radius": "2.6 ± 3%", "stiffness": "0.5 ± 0.015"}),
     "packing": ("packing", {}, {"ratio": "0.6 ± 0.02"}),
     "hexane": ("hexane", {}, {"targets/pair A A/miss": "≤ 0.015"}),
+    "lennard_jones": ("lennard_jones", {}, {"params/sigma": "1 ± 2%"}),
     "protocol": ("protocol", {}, {"work": "8.333 ± 1%"}),
     "anneal": ("anneal", {}, {"goal": "settled"}),
 }
@@ -42,6 +43,7 @@ WORDS = {
     "radius": "radius of gyration",
     "stiffness": "mean cosine of the bends",
     "ratio": "Poisson's ratio",
+    "params/sigma": "diameter",
     "targets/pair A A/miss": "RMS miss of the A–A g(r)",
 }
 CASES, CORES = tuple(DESIGNS), None

@@ -65,7 +65,8 @@ def experiment(
         return jnp.sum((neighbours(state) - target) ** 2)
 
     def evaluate(params: Any, key: jax.Array) -> dict[str, jax.Array]:
-        return {"neighbours": measure(params, key), "target": target}
+        passed = jnp.abs(params["sigma"] / sigma - 1) <= 0.02
+        return {"neighbours": measure(params, key), "target": target, "passed": passed}
 
     def summary(run: bf.Run) -> str:
         gap = np.abs(run["evaluation/neighbours"] - run["evaluation/target"]).max()
