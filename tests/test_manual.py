@@ -3,7 +3,10 @@
 import re
 import runpy
 import shlex
+import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,12 +17,14 @@ import numpy as np
 import pytest
 
 import bptt_fit as bf
-from bptt_fit import analysis, cli, md
+from bptt_fit import analysis, cli, md, plot
+from bptt_fit.designing import landscapes
 from bptt_fit.md import potentials
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 KEY = jax.random.key(0)
+NEED_A_CLUSTER = {"--slurm", "--dask", "--coordinator"}
 
 
 def blocks(page):
@@ -38,10 +43,23 @@ def script(name, *codes):
     Path(name).write_text("\n\n".join(codes), encoding="utf-8")
 
 
+def first_script(page, name):
+    script(name, *blocks("index"), blocks(page)[0])
+
+
 def commands(page):
     """The arguments of each `bptt-fit` on a page."""
     lines = re.findall(r"^    bptt-fit (.*)", PAGES[page].read_text("utf-8"), re.M)
     return [shlex.split(line) for line in lines if "--help" not in line]
+
+
+def run_commands(page, iterations):
+    """As a user types them, but with fewer iterations."""
+    for arguments in filter(NEED_A_CLUSTER.isdisjoint, commands(page)):
+        shorter = ["--iterations", str(iterations)] * (arguments[0] in ("run", "sweep"))
+        subprocess.run(
+            [Path(sys.executable).with_name("bptt-fit"), *arguments, *shorter], check=True
+        )
 
 
 @pytest.fixture(autouse=True)
@@ -87,6 +105,9 @@ def test_the_tutorial_and_the_pages_that_use_its_script(monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     assert list(run_page("scale")["runs"].table()["passed"]) == [True] * 4
     del sys.modules["bonds"]
+    for page in ("tutorial", "runs", "trust", "scale"):
+        run_commands(page, 2)
+    assert bf.load("runs/longer.h5").iterations == 2 and Path("bonds.gsd").exists()
 
 
 @pytest.mark.extended
@@ -110,8 +131,16 @@ def test_measurements():
     assert found["sigma"] == pytest.approx(1, abs=0.01)
     assert found["epsilon"] == pytest.approx(1, abs=0.1)
 
-    diffusion, states = names["diffusion"](truth, 0.25), jax.tree.map(lambda x: x[None], state)
-    assert jax.eval_shape(diffusion, 0.0, states, None)[0].grad.shape == (1, 32)
+    first_script("measurements", "liquid.py")
+    Path("rdf.csv").rename("my_rdf.csv")
+    run_commands("measurements", 1)
+    assert Path("liquid.table").exists()
+
+    soft = md.pair(lambda depth, r: potentials.lennard_jones(r, depth), cutoff=2.5)
+    dynamics = md.langevin(soft, n=200, box=(6.4,) * 3, kT=1.2, dt=0.005)
+    states = jax.vmap(dynamics.init, (0, None))(jax.random.split(KEY, 2), 1.0)
+    # Deeper wells slow the diffusion, and the target is no motion at all.
+    assert jax.jit(names["diffusion"](dynamics, 0.0))(1.0, states, None)[0].grad.mean() < 0
 
     with Path("forces.xyz").open("w") as file:
         for rows in np.concatenate([position, forces], -1)[::16]:
@@ -125,16 +154,35 @@ def test_measurements():
 @pytest.mark.extended
 def test_protocols():
     names = run_page("protocols")
-    run = bf.train(names["experiment"], 25, quiet=True)
+    first_script("protocols", "drag.py")
+    run_commands("protocols", 25)
+    run = bf.load("runs/drag.h5")
     assert run["mean_loss"][-5:].mean() == pytest.approx(25 / 3, rel=0.02)
     path = run["params/path"][5:].mean(0)
     np.testing.assert_allclose(path, np.linspace(5 / 3, 10 / 3, 6), atol=0.05)
-    assert names["anneal"]().step.upper_bounds["kT"].tolist() == [1] * 4
+    run = bf.train(names["anneal"], 1, quiet=True)
+    assert plot.schedule(run).lines and 0 < run["evaluation/goal"] < 1
 
 
-def test_assembly():
-    built = run_page("assembly")["experiment"]()
-    assert built.step.upper_bounds == {"angle": 180, "depth": 20}
+@pytest.mark.extended
+@pytest.mark.optimised
+def test_assembly(monkeypatch):
+    first_script("assembly", "squares.py")
+    run_commands("assembly", 1)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(bf, "landscape", partial(bf.landscape, replicas=2))
+    monkeypatch.setitem(landscapes._POINTS, 2, 4)
+    found = run_page("assembly")["found"]
+    del sys.modules["squares"]
+    assert found.axes["angle"][found.goal.max(1).argmax()] == pytest.approx(90, abs=5)
+    assert Path("landscape.png").exists()
+
+
+@pytest.mark.extended
+@pytest.mark.optimised
+def test_the_gallerys_command():
+    run_commands("gallery", 1)
+    assert bf.load("runs")[0].settings["lattice"] == "honeycomb"
 
 
 @pytest.mark.extended
@@ -195,7 +243,7 @@ def write_chains(structure, topology, types, bond):
 
 @pytest.mark.extended
 @pytest.mark.filterwarnings("ignore:::MDAnalysis")  # of what the files that it writes will lack
-def test_coarse_graining():
+def test_coarse_graining(program):
     write_chains("conf.gro", "topol.top", "ABA", 0.25)
     write_chains("atoms.gro", "atoms.top", "CCCCCC", 0.154)
     x = np.linspace(0.01, 3, 600)
@@ -207,8 +255,15 @@ def test_coarse_graining():
     assert len(names["experiment"]().params) == len(names["mapped"].params) == 5
     assert set(names["stiff"].params) == {"pair A A", "pair A B", "pair B B"}
     assert names["frames"]["force"] == pytest.approx(np.full((16, 450, 3), 20))
-    script("beads.py", blocks("README")[1])
-    assert len(runpy.run_path("beads.py")["experiment"]().params) == 5
+    first_script("coarse_graining", "beads.py")
+    run_commands("coarse_graining", 1)
+    subprocess.run([program("lmp"), "-in", "in.lammps"], cwd="model", check=True)
+    script("readme.py", blocks("README")[1])
+    names["readme"] = runpy.run_path("readme.py")["experiment"]()
+    for name in ("readme", "stiff", "mapped"):
+        unchecked = replace(names[name], evaluate=None, summary=None, figure=None)
+        run = bf.train(lambda: unchecked, 1, f"{name}.h5", quiet=True)  # noqa: B023
+        assert np.isfinite(run["mean_loss"]).all()
 
 
 def test_contributing():
