@@ -71,7 +71,7 @@ def models():
     swirled = pair(plain) + md.pair_force(lambda p, dr: p[0] * jnp.roll(dr, 1) / 9, cutoff=CUTOFF)
     yield "a pair force with no energy", gradient(fluid(swirled), params), base
     biased = pair(plain) + md.whole(lambda p, x, box: p[0] * jnp.cos(x).mean() ** 2)
-    yield "a bias on the whole system", gradient(fluid(biased), params), base
+    yield "a further energy through `md.whole`", gradient(fluid(biased), params), base
     salt = pair(plain) + md.coulomb((-1.0) ** np.arange(N), cutoff=CUTOFF)
     yield "Ewald charges", gradient(fluid(salt), params), base
     four = pair(lambda p, r, a, b: splined(p[a, b], r), per_particle=SPECIES)
@@ -103,7 +103,7 @@ def losses():
     of_mean = bf.ensemble_loss(g, lambda params, mean: jnp.sum((mean - 1) ** 2))
     liquid = fluid(pair(splined))
     yield (
-        "an ensemble's g(r), 66 points",
+        "a fit of the mean g(r) at 66 distances",
         gradient(liquid, SPLINE, of_mean),
         gradient(liquid, SPLINE),
     )

@@ -59,8 +59,9 @@ def fit_bptt(
         simulation_fn: `(params, md_state, aux) -> (results, aux)`. `results.grad` is the
             parameters' tree with extra leading axes, usually `[replica, window]`.
         optimizer_update: an optax update function.
-        clipping: as in `adaptive_grad_clip`. `"auto"` is turned off by a true attribute
-            `exact`, `equilibrium` or `tame` of the simulation, whose large samples are no outliers.
+        clipping: as in `adaptive_grad_clip`. `"auto"` clips outliers among the samples. If your
+            simulation's large samples are real, and clipping would bias the gradient, give it an
+            attribute `tame = True`. `exact` and `equilibrium` turn the clipping off too.
         grad_time_weights: a name in `TIME_WEIGHT_FN` or a function of t; by default constant.
         param_rescalings: hooks `params -> params`, applied in order after the update.
         lower_bounds: a tree like the parameters, with `None` for no bound. Bounds are applied last.
