@@ -88,7 +88,11 @@ class Audit:
 
     @property
     def _noise(self) -> float:
-        return self.trend.noise if self.trend.loss_is_known else 0.0
+        """Of the loss. If that has not fallen, its earlier values show the noise too."""
+        trend = self.trend
+        if not trend.loss_is_known:
+            return 0.0
+        return trend.noise if trend.has_fallen else trend.lasting_noise
 
     @property
     def _margin(self) -> float:
@@ -206,10 +210,15 @@ class Audit:
         return Gain(there, gain, 2 * line.stiffness * abs(distance) * error, bool(is_sure))
 
     def _candidates(self, lines: list[Line]) -> list[np.ndarray]:
-        """The points that are worth more runs: an earlier best, and the two best of the lines."""
+        """Worth more runs: an earlier best, the two best of the lines, and the lowest run."""
         doubt = self._noise * (3 if self._is_short else 0.5)
         hopeful = [x for x in lines if x.gain > max(self._least_gain(x.best), doubt)]
         points = [line.best for line in sorted(hopeful, key=lambda line: -line.gain)[:2]]
+        # Where the loss is no parabola, as beside a plateau, the lines may miss what a run found.
+        for run in sorted((x.lowest for x in lines), key=lambda run: run.above(self.base))[:1]:
+            is_new = not any(np.allclose(run.params, point) for point in points)
+            if is_new and -run.above(self.base) > max(self._margin, 2 * self._noise):
+                points.append(run.params)
         best = self.trend.best
         if self.trend.level - best.loss > max(self._margin, 2 * self._noise):
             return [best.params, *points]

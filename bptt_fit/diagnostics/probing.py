@@ -49,12 +49,14 @@ class Line(NamedTuple):
     Attributes:
         best: the most promising point.
         gain: how much lower the loss seems to be there.
+        lowest: the run with the lowest loss.
         response: the largest change in the loss that was seen.
         stiffness: the parabola's, for distances in units of the spans; 0 if there was none.
     """
 
     best: np.ndarray
     gain: float
+    lowest: Measured
     response: float
     stiffness: float = 0.0
 
@@ -96,9 +98,10 @@ def search(
         shrink = _REACH_FACTOR if math.isinf(size) or not rise else math.sqrt(size / rise / 4)
         factor = _REACH_FACTOR if widen else 1 / min(shrink, 10)
         reach, widened = reach * factor, widen
-    lowest = min(lines, key=lambda line: line.response if line.response >= rise else math.inf)
-    chosen = lowest if lowest.response >= rise else lines[-1]
-    return chosen._replace(response=max(line.response for line in lines))
+    nearest = min(lines, key=lambda line: line.response if line.response >= rise else math.inf)
+    chosen = nearest if nearest.response >= rise else lines[-1]
+    lowest = min((line.lowest for line in lines), key=lambda run: run.above(base))
+    return chosen._replace(lowest=lowest, response=max(line.response for line in lines))
 
 
 def _parabola(
@@ -108,7 +111,7 @@ def _parabola(
     moves = [side.params - base.params for side in sides]
     ahead, behind = (float(np.linalg.norm(move / span)) for move in moves)
     response, lower = max(map(abs, changes)), int(changes[1] < changes[0])
-    line = Line(sides[lower].params, -changes[lower], response)
+    line = Line(sides[lower].params, -changes[lower], sides[lower], response)
     if math.isinf(response) or min(ahead, behind) < max(ahead, behind) / 4 or not ahead:
         return line  # a side has failed, or a bound has cut it short
     stiffness = (changes[0] / ahead + changes[1] / behind) / (ahead + behind)
@@ -117,9 +120,8 @@ def _parabola(
     beyond = _BEYOND if abs(changes[0] - changes[1]) > 6 * noise else 1
     vertex = min(max(vertex, -beyond * behind), beyond * ahead)
     move = vertex / ahead * moves[0] if vertex > 0 else -vertex / behind * moves[1]
-    return Line(
-        base.params + move, -(slope + max(stiffness, 0) * vertex) * vertex, response, stiffness
-    )
+    gain = -(slope + max(stiffness, 0) * vertex) * vertex
+    return line._replace(best=base.params + move, gain=gain, stiffness=stiffness)
 
 
 def confirm(runner: Runner, base: np.ndarray, other: np.ndarray, least: float) -> Gain:

@@ -82,6 +82,11 @@ class Trend:
         return math.hypot(*changes) / math.sqrt(2 * max(len(changes), 1))
 
     @property
+    def lasting_noise(self) -> float:
+        """The same over more iterations, if that is larger: ten may miss a misfit's long tail."""
+        return max(self.noise, float(np.median(abs(np.diff(self.losses[-_KEPT:])))))
+
+    @property
     def fall(self) -> float:
         """How far the loss has come down at best. Without its values, the gradient's integral."""
         return self.first.loss - self.best.loss if self.loss_is_known else abs(self._descent)
@@ -102,9 +107,8 @@ class Trend:
         """Whether the loss has for some time been clearly above its best."""
         if self.recent[-1].iteration < self.best.iteration + 5:
             return False
-        # A misfit's noise has a long tail, which ten iterations may not show.
-        noise = max(self.noise, float(np.median(abs(np.diff(self.losses[-_KEPT:])))))
-        return min(self.losses[-5:]) - self.best.loss > max(_RISEN * noise, _LOST * self.fall)
+        least = max(_RISEN * self.lasting_noise, _LOST * self.fall)
+        return min(self.losses[-5:]) - self.best.loss > least
 
     @property
     def drifting(self) -> bool:
