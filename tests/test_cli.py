@@ -168,11 +168,12 @@ def test_warnings_are_one_line_and_an_edit_is_refused_unless_allowed(capsys):
         (signal.SIGKILL, "running", "walk.py/unwritable"),
     ],
 )
+@pytest.mark.filterwarnings("ignore::bptt_fit.GradientWarning")
 def test_a_stopped_command_goes_on_exactly(kill, status, cache):
     with launch("--iterations", "100000000", "--out", "a.h5", BPTT_FIT_CACHE=cache) as process:
         try:
             while process.poll() is None and not (
-                Path("a.h5").exists() and bf.load("a.h5").iterations
+                Path("a.h5").exists() and bf.load("a.h5").iterations > 40
             ):
                 time.sleep(0.01)
         finally:
@@ -180,7 +181,7 @@ def test_a_stopped_command_goes_on_exactly(kill, status, cache):
         said = process.stderr.read()
     assert process.returncode == (-9 if kill == signal.SIGKILL else 128 + kill), said
     assert "Traceback" not in said
-    # How far the fit gets is a matter of timing, and with it whether a verdict warns.
+    # So noisy a fit may get a verdict that warns. Nothing else should.
     assert "warning" not in said.replace("warning: At iteration", "")
     assert kill == signal.SIGKILL or "iterations are saved in" in said
     assert Path(cache, "xla").is_dir() == (cache == "cache")
