@@ -215,7 +215,8 @@ class Audit:
         hopeful = [x for x in lines if x.gain > max(self._least_gain(x.best), doubt)]
         points = [line.best for line in sorted(hopeful, key=lambda line: -line.gain)[:2]]
         # Where the loss is no parabola, as beside a plateau, the lines may miss what a run found.
-        for run in sorted((x.lowest for x in lines), key=lambda run: run.above(self.base))[:1]:
+        if lines:
+            run = min((line.lowest for line in lines), key=lambda run: run.above(self.base))
             is_new = not any(np.allclose(run.params, point) for point in points)
             if is_new and -run.above(self.base) > max(self._margin, 2 * self._noise):
                 points.append(run.params)
